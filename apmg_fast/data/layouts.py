@@ -1,0 +1,67 @@
+"""Recognise what a path holds, and read it. Nothing is ever written there."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from apmg_fast.data import duke, mars, two_cameras
+from apmg_fast.data.listing import entries
+from apmg_fast.data.manifest import read_manifest
+from apmg_fast.data.records import Dataset, identities
+from apmg_fast.data.tree import read_tree
+
+Reader = Callable[[Path, int], Dataset]
+
+_BENCHMARKS: list[tuple[Callable[[Path], bool], Reader]] = [
+    (mars.recognise, mars.read),
+    (two_cameras.recognise_ilids, two_cameras.read_ilids),
+    (two_cameras.recognise_prid, two_cameras.read_prid),
+    (duke.recognise, duke.read),
+]
+_USUAL_FOLDERS = {"mars", "ilids-vid", "i-lids-vid", "prid2011", "prid_2011", "dukemtmc-vidreid", "dukemtmc-videoreid"}
+
+
+def _benchmarks(folder: Path) -> Iterator[tuple[Path, Reader]]:
+    for recognise, read in _BENCHMARKS:
+        if recognise(folder):
+            yield folder, read
+            return
+    for name in entries(folder)[0]:
+        if name.lower() in _USUAL_FOLDERS:
+            yield from _benchmarks(folder / name)
+
+
+def _read_own_folder(folder: Path) -> Dataset:
+    manifest = folder / "manifest.csv"
+    if not manifest.is_file():
+        return read_tree(folder)
+    with contextlib.suppress(ValueError):
+        tree = read_tree(folder)
+        if identities(tree.tracklets):
+            return dataclasses.replace(tree, notes=(f"Labels are from the folders. To use {manifest.name}, name it.",))
+    return read_manifest(manifest)
+
+
+def read_dataset(path: Path | str, split: int = 0) -> Dataset:
+    """Read a benchmark's folder, a folder tree or a manifest. `split` picks one of a benchmark's ten.
+
+    A folder that is neither a benchmark nor a labelled tree is read through its manifest.csv, if it has one.
+    """
+    path = Path(path).absolute()
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    if path.is_file():
+        dataset = read_manifest(path)
+    elif found := list(_benchmarks(path)):
+        if len(found) > 1:
+            raise ValueError(f"{path} holds several data sets; name one of {', '.join(str(f) for f, _ in found)}")
+        root, read = found[0]
+        dataset = read(root, split)
+    else:
+        dataset = _read_own_folder(path)
+    if not 0 <= split < dataset.splits:
+        raise ValueError(f"{path} has no split {split}")
+    return dataset

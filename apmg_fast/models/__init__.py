@@ -1,0 +1,1 @@
+"""APMG and FSE + MI-TWA, their settings and their checkpoints."""

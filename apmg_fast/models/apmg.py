@@ -1,0 +1,132 @@
+"""APMG: CAP, a vision transformer, the multi-granularity head and temporal cosine pooling."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Self
+
+import torch
+from timm.layers import resample_abs_pos_embed
+from timm.models import VisionTransformer, checkpoint_seq
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from apmg_fast.models.base import Explanation, VideoModel
+from apmg_fast.models.config import APMGConfig
+from apmg_fast.nn import CAPEmbed, MultiGranularityHead, ReIDLoss, TemporalCosinePool, TemporalMeanPool, UnsortedEmbed
+from apmg_fast.ops.windows import Windows
+
+
+class PlainEmbed(nn.Module):
+    """The ViT's own patches: Table 2, setting 1."""
+
+    def __init__(self, projection: nn.Conv2d) -> None:
+        super().__init__()
+        self.projection = projection
+
+    def forward(self, video: Tensor) -> Tensor:
+        return self.projection(video.flatten(0, 1)).flatten(2).mT.unflatten(0, video.shape[:2])
+
+
+def _embedding(config: APMGConfig, vit: Any, backend: str) -> nn.Module:
+    if config.embedding == "plain":
+        return PlainEmbed(vit.patch_embed.proj)
+    shared: dict[str, Any] = {"patch": config.patch, "window": config.window, "parts": config.parts, "backend": backend}
+    if config.embedding == "unsorted":
+        return UnsortedEmbed(vit.embed_dim, **shared)
+    return CAPEmbed(
+        vit.embed_dim,
+        reduction=config.reduction,
+        raster_path=config.raster_path,
+        compare_to=config.compare_to,
+        score_grad=config.score_grad,
+        temperature=config.temperature,
+        **shared,
+    )
+
+
+class APMG(VideoModel):
+    """Returns (B, sum(stripes), C). A camera that is negative, unknown or None gets the neutral embedding, zero."""
+
+    config: APMGConfig
+
+    def __init__(self, name: str, config: APMGConfig, vit: Any, backend: str) -> None:
+        super().__init__(name, config, vit)
+        plain_vit = isinstance(vit, VisionTransformer) and vit.has_class_token and vit.num_prefix_tokens == 1
+        if not plain_vit or vit.no_embed_class or vit.pos_embed is None:
+            raise ValueError(f"backbone {config.backbone} is not a plain ViT with a class token and learned positions")
+        plain = config.embedding == "plain"
+        side = vit.patch_embed.patch_size[0] if plain else config.patch * config.window
+        if config.height % side or config.width % side:
+            raise ValueError(f"height and width must be multiples of {side}, got {config.height} x {config.width}")
+        layers = config.layers or len(vit.blocks)
+        if not config.branch_layers <= layers <= len(vit.blocks):
+            raise ValueError(f"layers must be from branch_layers, {config.branch_layers}, to {len(vit.blocks)}; got {layers}")
+        self.grid, self.parts = (config.height // side, config.width // side), 1 if plain else config.parts
+
+        self.embed = _embedding(config, vit, backend)
+        self.class_token = vit.cls_token
+        self.positions = nn.Parameter(torch.zeros(1, 1 + self.grid[0] * self.grid[1] * self.parts, vit.embed_dim))
+        self.cameras = nn.Embedding(config.cameras, vit.embed_dim) if config.cameras else None
+        self.norm_pre = vit.norm_pre
+        shared = layers - config.branch_layers
+        self.blocks = nn.Sequential(*vit.blocks[:shared])
+        branches = [nn.Sequential(*copy.deepcopy(vit.blocks[shared:layers])) for _ in config.stripes]
+        self.head = MultiGranularityHead(branches, self.grid[0], config.stripes, backend)
+        self.norm = vit.norm
+        self.pool = TemporalCosinePool(backend) if config.pooling == "cosine" else TemporalMeanPool()
+
+    @torch.no_grad()
+    def start_from(self, vit: Any) -> None:
+        """Fill the parts whose shapes differ from the ViT's with their nearest equivalents."""
+        if isinstance(self.embed, CAPEmbed | UnsortedEmbed):
+            self.embed.start_from(vit.patch_embed.proj)
+        positions = resample_abs_pos_embed(vit.pos_embed, list(self.grid), list(vit.patch_embed.grid_size))
+        self.positions.copy_(torch.cat([positions[:, :1], positions[:, 1:].repeat_interleave(self.parts, 1)], dim=1))
+        if self.cameras is not None:
+            self.cameras.weight.zero_()
+
+    def _tokens(self, video: Tensor, cameras: Tensor | None) -> Tensor:
+        """Eq. 1-3: the input of the head, (B * T, 1+N, C)."""
+        self._require_clips(video)
+        patches = self.embed(video)
+        offsets = self.positions + F.pad(self.class_token, (0, 0, 0, patches.shape[2]))
+        if cameras is not None and self.cameras is not None:
+            if cameras.shape != video.shape[:1]:
+                raise ValueError(f"cameras needs one index per clip, {video.shape[0]}; got shape {tuple(cameras.shape)}")
+            known = (cameras >= 0) & (cameras < self.config.cameras)
+            offsets = offsets + (self.cameras(cameras * known) * known[:, None])[:, None]
+        tokens = self.norm_pre((F.pad(patches, (0, 0, 1, 0)) + offsets[:, None]).flatten(0, 1))
+        if self.grad_checkpointing and torch.is_grad_enabled():
+            return checkpoint_seq(self.blocks, tokens)
+        return self.blocks(tokens)
+
+    def _frame_features(self, tokens: Tensor, video: Tensor) -> Tensor:
+        return self.norm(self.head(tokens)).unflatten(0, video.shape[:2])
+
+    def forward(self, video: Tensor, cameras: Tensor | None = None, erased: Tensor | None = None) -> Tensor:
+        return self.pool(self._frame_features(self._tokens(video, cameras), video))
+
+    def explain(self, video: Tensor, cameras: Tensor | None = None) -> Explanation:
+        tokens = self._tokens(video, cameras)
+        attention = self.head.attention(tokens).sum(1).view(*video.shape[:2], *self.grid, self.parts).sum(-1)
+        partition = None
+        if self.config.embedding == "cap":
+            window = self.config.window
+            order = self.embed.partition(video)[1]  # type: ignore[operator]
+            part = order.argsort(-1) // (window * window // self.parts)
+            shape = (*video.shape[:2], 1, self.grid[0] * window, self.grid[1] * window)
+            partition = Windows(1, 1, window, window, 1, 1).frames(part[..., None], shape)[:, :, 0]
+        return Explanation(self.pool.frame_weights(self._frame_features(tokens, video)), attention, partition)
+
+    def criterion(self, identities: int) -> nn.Module:
+        return ReIDLoss(sum(self.config.stripes), self.positions.shape[-1], identities)
+
+    def new_modules(self) -> list[nn.Module]:
+        return [] if self.cameras is None else [self.cameras]
+
+    def freeze(self, dtype: torch.dtype | None = None) -> Self:
+        frozen = super().freeze(dtype)
+        if isinstance(frozen.embed, CAPEmbed):
+            frozen.embed = frozen.embed.freeze()
+        return frozen

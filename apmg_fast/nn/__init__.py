@@ -1,0 +1,8 @@
+"""Modules that can be put into any timm vision transformer."""
+
+from apmg_fast.nn.cap import CAPEmbed, UnsortedEmbed
+from apmg_fast.nn.granularity import MultiGranularityHead
+from apmg_fast.nn.loss import ReIDLoss
+from apmg_fast.nn.pooling import TemporalCosinePool, TemporalMeanPool
+
+__all__ = ["CAPEmbed", "MultiGranularityHead", "ReIDLoss", "TemporalCosinePool", "TemporalMeanPool", "UnsortedEmbed"]

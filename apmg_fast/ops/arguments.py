@@ -1,0 +1,48 @@
+"""Checks and conversions that every op applies to its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def require_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
+    """Require a floating-point tensor of this shape; a name stands for any size."""
+    fits = tensor.ndim == len(shape) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(tensor.shape, shape, strict=True)
+    )
+    if not fits:
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), got {tuple(tensor.shape)}")
+    if not tensor.is_floating_point():
+        raise ValueError(f"{name} must be a floating-point tensor, got {tensor.dtype}")
+
+
+def require_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def compute_dtype(**tensors: Tensor | None) -> torch.dtype:
+    """The dtype of an op's matrix products: autocast's if it is on, else the one all tensors share."""
+    (first_name, first), *others = [(name, t) for name, t in tensors.items() if t is not None]
+    autocast = torch.is_autocast_enabled(first.device.type) and first.dtype != torch.float64
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device} but {first_name} is on {first.device}")
+        if not autocast and tensor.dtype != first.dtype:
+            raise ValueError(
+                f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; cast one, or use torch.autocast"
+            )
+    return torch.get_autocast_dtype(first.device.type) if autocast else first.dtype
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The layout that kernels may assume: contiguous and aligned to 16 bytes."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -1,0 +1,1 @@
+"""The papers' equations as written: the oracle for tests and the baseline for benchmarks."""

@@ -1,0 +1,1 @@
+"""Use a trained model: embed, evaluate, search, report and export."""

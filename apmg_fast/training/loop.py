@@ -1,0 +1,218 @@
+"""Train one model, from a job to a checkpoint and its scores."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import json
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from apmg_fast import archive, ranks
+from apmg_fast.data.loading import Clips, decode
+from apmg_fast.data.records import Dataset
+from apmg_fast.data.sampling import IdentitySampler
+from apmg_fast.data.site import Site
+from apmg_fast.devices import pick_device
+from apmg_fast.files import write_json
+from apmg_fast.models.apmg import APMGConfig
+from apmg_fast.models.base import VideoModel
+from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, on_host, save_checkpoint
+from apmg_fast.models.factory import create_model
+from apmg_fast.retrieval.embedder import Embedder
+from apmg_fast.retrieval.evaluation import COLLAPSED, evaluate_dataset
+from apmg_fast.training import run_folder
+from apmg_fast.training.errors import DivergedError, StoppedError
+from apmg_fast.training.learner import Learner, prefixed, rate_factor, under
+from apmg_fast.training.logs import Log, plot_run
+from apmg_fast.training.settings import Job
+from apmg_fast.training.splits import Splits, read_splits
+
+_MAX_UNCHECKED_STEPS = 50  # reading a loss waits for the GPU, so losses are checked in bunches
+
+
+@dataclass
+class Progress:
+    """With the learner's state, all that resuming needs: random numbers depend only on seed and step."""
+
+    step: int = 0
+    epoch_losses: list[float] = field(default_factory=list)
+    history: list[dict[str, float]] = field(default_factory=list)
+    best: dict[str, float] | None = None  # the best validation so far
+
+
+@contextlib.contextmanager
+def _deferring_signals() -> Iterator[list[int]]:
+    """Collect SIGINT and SIGTERM instead of dying in the middle of a step."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class Run:
+    def __init__(self, job: Job, splits: Splits, folder: Path, device: torch.device) -> None:
+        self.job, self.splits, self.folder, self.device = job, splits, folder, device
+        training = job.training
+        people, clips = training.identities_per_batch, training.clips_per_identity
+        if people * clips % ranks.count():
+            raise ValueError(f"the batch of {people} x {clips} clips does not divide among {ranks.count()} ranks")
+        self.sampler = IdentitySampler(splits.train, people, clips, training.frames, training.seed)
+        self.site = Site.of(splits.train)
+        self.progress = Progress()
+        self.best_model: VideoModel | None = None
+
+        resuming = (folder / run_folder.STATE).exists()
+        if ranks.any_rank(resuming) != resuming:
+            raise ValueError(f"rank {ranks.index()} cannot see the saved state; all machines must share {folder}")
+        config = job.config.values() | ({"cameras": len(self.site.cameras)} if isinstance(job.config, APMGConfig) else {})
+        weights = None if resuming else job.execution.backbone_weights
+        torch.manual_seed(training.seed)
+        model = create_model(
+            job.model, training.pretrained and not resuming, job.execution.backend, backbone_weights=weights, **config
+        )
+        self.learner = Learner(model, len(self.sampler.by_label), training, job.execution, device)
+        if resuming:
+            self._restore()
+
+    def _restore(self) -> None:
+        tensors, header = archive.read(self.folder / run_folder.STATE, "training state", "pt")
+        self.learner.load_state(tensors, header["scaler"])
+        self.progress = Progress(**header["progress"])
+        if self.progress.best is not None:
+            self.best_model = copy.deepcopy(self.learner.result)
+            self.best_model.load_state_dict(under("best", tensors))
+
+    def _checkpoint(self, model: VideoModel) -> Checkpoint:
+        job = self.job
+        return Checkpoint(model, self.site, job.training.values() | job.sampling.values() | job.scoring.values())
+
+    def _save(self) -> None:
+        if not self.learner.is_finite():
+            raise DivergedError(f"the weights are NaN or infinite after step {self.progress.step}", self.folder)
+        if ranks.is_first():
+            tensors, scaler = self.learner.state()
+            if self.best_model is not None:
+                tensors |= prefixed("best", self.best_model.state_dict())
+            # The checkpoint goes first: a state at the last step must imply the final checkpoint.
+            save_checkpoint(self.folder / FILE_NAME, self._checkpoint(self.best_model or self.learner.result))
+            header = {"scaler": scaler, "progress": dataclasses.asdict(self.progress)}
+            archive.write(self.folder / run_folder.STATE, "training state", on_host(tensors), header, save_file)
+
+    def _score(self, model: VideoModel, dataset: Dataset, known: list[str] | None = None) -> dict[str, Any]:
+        machine = dataclasses.replace(self.job.execution, precision="auto")  # as `evaluate` will
+        embedder = Embedder(self._checkpoint(model), self.job.sampling, machine)
+        return evaluate_dataset(embedder, dataset, self.job.scoring, known)
+
+    def _requests(self, steps: range) -> Iterator[tuple[Clips, tuple[list[int], list[int]]]]:
+        rows: dict[str | None, int] = {camera: index for index, camera in enumerate(self.site.cameras)}
+        for step in steps:
+            batch = self.sampler.batch(step)
+            size = len(batch) // ranks.count()
+            share = batch[ranks.index() * size :][:size]
+            clips = [[tracklet.path(index) for index in frames] for _, tracklet, frames in share]
+            yield clips, ([rows.get(tracklet.camera, -1) for _, tracklet, _ in share], [label for label, _, _ in batch])
+
+    def _check(self, readings: list[Tensor]) -> None:
+        losses, spreads = torch.stack(readings).T.tolist()
+        readings.clear()
+        for step, loss in enumerate(losses, self.progress.step - len(losses) + 1):
+            if not np.isfinite(loss):
+                raise DivergedError(f"the loss is {loss} at step {step}", self.folder)
+        if max(spreads) < COLLAPSED:
+            raise DivergedError(f"the embeddings have collapsed to one point by step {self.progress.step}", self.folder)
+        self.progress.epoch_losses += losses
+
+    def _end_epoch(self, rate: float) -> dict[str, float]:
+        progress, training = self.progress, self.job.training
+        epoch = progress.step // self.sampler.steps_per_epoch
+        loss = float(np.mean(progress.epoch_losses))
+        record = {"epoch": epoch, "step": progress.step, "loss": loss, "learning_rate": rate * training.learning_rate}
+        if self.splits.validation and (epoch % training.validate_every == 0 or epoch == training.epochs):
+            scores = self._score(self.learner.result, self.splits.validation, self.site.cameras)
+            record |= {"validation_mAP": scores["mAP"], "validation_rank1": scores["rank1"]}
+            if progress.best is None or scores["mAP"] >= progress.best["mAP"]:
+                progress.best = {"epoch": epoch, "mAP": scores["mAP"], "rank1": scores["rank1"]}
+                self.best_model = copy.deepcopy(self.learner.result)
+        progress.epoch_losses = []
+        progress.history.append(record)
+        return record
+
+    def fit(self) -> None:
+        job, progress, per_epoch = self.job, self.progress, self.sampler.steps_per_epoch
+        steps = range(progress.step, job.training.epochs * per_epoch)
+        readings: list[Tensor] = []
+        saved_at = -float("inf")
+        with contextlib.ExitStack() as stack:
+            signals = stack.enter_context(_deferring_signals())
+            log = stack.enter_context(contextlib.closing(Log(self.folder, progress.history, progress.step))) if ranks.is_first() else None
+            batches = decode(self._requests(steps), job.config.height, job.config.width, self.device, job.execution.workers)
+            stack.enter_context(contextlib.closing(batches))
+            pause = 0.2 if sys.stderr.isatty() else 15  # a log file gets a line now and then
+            bar = tqdm(desc="training", total=steps.stop, initial=steps.start, unit="step", mininterval=pause, disable=not log)
+            stack.enter_context(bar)
+
+            for step, (frames, (cameras, labels)) in zip(steps, batches, strict=True):
+                torch.manual_seed(np.random.SeedSequence([job.training.seed, step, ranks.index()]).generate_state(1)[0])
+                rate = rate_factor(job.training, step, per_epoch)
+                readings.append(self.learner.step(frames, cameras, labels, rate))
+                progress.step = step + 1
+                bar.update()
+
+                stopping, epoch_over = ranks.any_rank(bool(signals)), progress.step % per_epoch == 0
+                if stopping or epoch_over or len(readings) == _MAX_UNCHECKED_STEPS:
+                    self._check(readings)
+                if epoch_over:
+                    record = self._end_epoch(rate)
+                    bar.set_postfix(epoch=record["epoch"], loss=record["loss"], refresh=False)
+                    if log:
+                        log.add(record)
+                due = epoch_over and ranks.any_rank(time.monotonic() - saved_at >= job.execution.save_seconds)
+                if stopping or due or progress.step == steps.stop:
+                    self._save()
+                    saved_at = time.monotonic()
+                if stopping:
+                    raise StoppedError(progress.step, signals[0] if signals else signal.SIGTERM)
+
+    def finish(self) -> dict[str, Any]:
+        model = self.best_model or self.learner.result
+        metrics = self._score(model, self.splits.test) if self.splits.test else {}
+        if self.progress.best is not None:
+            metrics["validation"] = self.progress.best
+        if ranks.is_first():
+            plot_run(self.folder, self.progress.history, metrics)
+            write_json(self.folder / run_folder.METRICS, metrics)
+            (self.folder / run_folder.STATE).unlink()
+        return metrics
+
+
+def train(job: Job, folder: Path, resume: bool = False) -> dict[str, Any]:
+    """Run `job` in `folder` and return the contents of its metrics.json. Resuming a finished run only reads that."""
+    device = pick_device(job.execution.device)
+    with ranks.joined(device):
+        splits = read_splits(job)
+        run_folder.require_usable(folder, job, splits.train, resume)
+        metrics = folder / run_folder.METRICS
+        if metrics.exists():
+            return json.loads(metrics.read_bytes())
+        run = Run(job, splits, folder, device)  # waits for all ranks, so that none sees the folder change
+        with run_folder.claim(folder, job, splits.train) if ranks.is_first() else contextlib.nullcontext():
+            run.fit()
+            return run.finish()

@@ -1,0 +1,60 @@
+"""Named sets of settings. Each lists only what differs from the settings' own defaults."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_QUICK: dict[str, Any] = {
+    "height": 128,
+    "width": 64,
+    "padding": 5,
+    "identities_per_batch": 8,
+    "clips_per_identity": 2,
+    "frames": 3,
+    "epochs": 75,
+}
+
+_MITWA: dict[str, Any] = {
+    "identities_per_batch": 8,
+    "frames": 4,
+    "test_frames": 4,
+    "optimizer": "adam",
+    "learning_rate": 3.5e-4,
+    "weight_decay": 5e-4,
+    "erasing": "fse",
+}
+
+RECIPES: dict[str, dict[str, dict[str, Any]]] = {
+    "apmg": {
+        "default": {},
+        "paper": {"learning_rate": 0.09, "raster_path": False},
+        "quick": _QUICK,
+        "demo": {
+            **_QUICK,
+            "height": 64,
+            "width": 32,
+            "padding": 2,
+            "pretrained": False,
+            "layers": 4,
+            "epochs": 60,
+            "optimizer": "adamw",
+            "learning_rate": 5e-4,
+        },
+    },
+    "mitwa": {
+        "default": _MITWA,
+        "paper": {**_MITWA, "learning_rate": 0.01, "schedule": "steps", "warmup_epochs": 0},
+        "quick": {**_MITWA, **_QUICK, "test_frames": 8},
+    },
+}
+
+
+def family(model: str) -> str:
+    return model.partition("_")[0]
+
+
+def recipe_values(model: str, recipe: str) -> dict[str, Any]:
+    recipes = RECIPES[family(model)]
+    if recipe not in recipes:
+        raise ValueError(f"recipe for {model} must be one of {', '.join(recipes)}; got {recipe!r}")
+    return recipes[recipe]
