@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-
-class MissingExtraError(ImportError):
-    """A feature needs a package that is not installed."""
+from apmg_fast.errors import MissingExtraError
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -45,12 +45,14 @@ def read_manifest(path: Path) -> Dataset:
     positions = _positions(path, header)
     has = dict(zip(COLUMNS, (position >= 0 for position in positions), strict=True))
 
-    groups: dict[tuple[str, ...], list[tuple[int | None, str, int]]] = {}
+    groups: dict[tuple[str, str, str, str], list[tuple[int | None, str, int]]] = {}
     for line, cells in rows:
         if cells == header:
             continue
         if any(cells[len(header) :]):
-            raise ValueError(f"{path}, line {line}: more cells than the header has; quote text that holds the delimiter")
+            raise ValueError(
+                f"{path}, line {line}: more cells than the header has; quote text that holds the delimiter"
+            )
         cells += [""] * (len(header) + 1 - len(cells))
         file, identity, camera, tracklet, frame, split = (cells[position] for position in positions)
         file, split = file.replace("\\", "/"), split.lower()

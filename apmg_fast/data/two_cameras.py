@@ -77,7 +77,9 @@ def read_ilids(root: Path, split: int) -> Dataset:
     path = _nearby(root, _ILIDS_SPLITS)
     if path is None:
         raise FileNotFoundError(f"iLIDS-VID needs {_ILIDS_SPLITS[0]!r} in or beside {root}; it is part of the download")
-    return _dataset("ilids-vid", root, cameras, _matrix_splits(path, entries(cameras[0])[0]), split, f"from {path.name}.")
+    return _dataset(
+        "ilids-vid", root, cameras, _matrix_splits(path, entries(cameras[0])[0]), split, f"from {path.name}."
+    )
 
 
 def read_prid(root: Path, split: int) -> Dataset:

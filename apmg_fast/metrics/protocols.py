@@ -20,7 +20,9 @@ def require_scorable(dataset: Dataset, exclude: str) -> None:
     if not dataset.queries or not dataset.gallery:
         raise ValueError(f"{dataset.root} has nothing to score: it needs a test split, or query and gallery splits")
     if unlabelled := [tracklet.name for tracklet in dataset.test if tracklet.identity is None]:
-        raise ValueError(f"scoring needs identities, and {len(unlabelled)} tracklets have none, such as {unlabelled[0]}")
+        raise ValueError(
+            f"scoring needs identities, and {len(unlabelled)} tracklets have none, such as {unlabelled[0]}"
+        )
     seen: dict[str | None, list[int]] = {}
     for index in dataset.gallery:
         seen.setdefault(dataset.test[index].identity, []).append(index)

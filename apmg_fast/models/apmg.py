@@ -61,7 +61,9 @@ class APMG(VideoModel):
             raise ValueError(f"height and width must be multiples of {side}, got {config.height} x {config.width}")
         layers = config.layers or len(vit.blocks)
         if not config.branch_layers <= layers <= len(vit.blocks):
-            raise ValueError(f"layers must be from branch_layers, {config.branch_layers}, to {len(vit.blocks)}; got {layers}")
+            raise ValueError(
+                f"layers must be from branch_layers, {config.branch_layers}, to {len(vit.blocks)}; got {layers}"
+            )
         self.grid, self.parts = (config.height // side, config.width // side), 1 if plain else config.parts
 
         self.embed = _embedding(config, vit, backend)
@@ -93,9 +95,11 @@ class APMG(VideoModel):
         offsets = self.positions + F.pad(self.class_token, (0, 0, 0, patches.shape[2]))
         if cameras is not None and self.cameras is not None:
             if cameras.shape != video.shape[:1]:
-                raise ValueError(f"cameras needs one index per clip, {video.shape[0]}; got shape {tuple(cameras.shape)}")
+                raise ValueError(
+                    f"cameras needs one index per clip, {video.shape[0]}; got shape {tuple(cameras.shape)}"
+                )
             known = (cameras >= 0) & (cameras < self.config.cameras)
-            offsets = offsets + (self.cameras(cameras * known) * known[:, None])[:, None]
+            offsets = offsets + torch.where(known[:, None], self.cameras(torch.where(known, cameras, 0)), 0)[:, None]
         tokens = self.norm_pre((F.pad(patches, (0, 0, 1, 0)) + offsets[:, None]).flatten(0, 1))
         if self.grad_checkpointing and torch.is_grad_enabled():
             return checkpoint_seq(self.blocks, tokens)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,8 +52,13 @@ def checkpoint_file(path: Path) -> Path:
     return path / FILE_NAME if path.is_dir() else path
 
 
+def fingerprint(path: Path) -> str:
+    with checkpoint_file(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def load_checkpoint(path: Path, backend: str = "auto") -> Checkpoint:
-    tensors, header = archive.read(checkpoint_file(path), "checkpoint", "pt")
+    tensors, header = archive.read(checkpoint_file(path), "checkpoint")
     with torch.device("meta"):  # random initialisation would take longer than the reading
         model = create_model(header["model"], pretrained=False, backend=backend, **header["config"])
     model.load_state_dict(tensors, assign=True)

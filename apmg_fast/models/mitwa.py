@@ -42,7 +42,7 @@ class MITWA(VideoModel):
 
     def __init__(self, name: str, config: MITWAConfig, resnet: Any, backend: str) -> None:
         super().__init__(name, config, resnet)
-        if not isinstance(resnet, ResNet):
+        if not issubclass(type(resnet), ResNet):
             raise ValueError(f"backbone {config.backbone} is not one of timm's ResNets")
         if backend in ("triton", "cuda"):
             raise ValueError(f"{name} has no {backend} kernels; use backend auto, torch or reference")
@@ -50,14 +50,18 @@ class MITWA(VideoModel):
         self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
         self.trunk = nn.Sequential(*resnet.layer1, *resnet.layer2, *resnet.layer3)
         conv4_channels = resnet.feature_info[-2]["num_chs"]
-        self.whole = nn.Sequential(nn.Conv2d(conv4_channels, self.channels, 1, bias=False), nn.BatchNorm2d(self.channels))
+        self.whole = nn.Sequential(
+            nn.Conv2d(conv4_channels, self.channels, 1, bias=False), nn.BatchNorm2d(self.channels)
+        )
         if not config.part_count:
             return
 
         self.conv5 = resnet.layer4
-        for module in self.conv5.modules():
-            if isinstance(module, nn.Conv2d | nn.AvgPool2d):
-                module.stride = (1, 1)  # conv_5 keeps conv_4's resolution
+        for module in self.conv5.modules():  # conv_5 keeps conv_4's resolution
+            if isinstance(module, nn.Conv2d):
+                module.stride = (1, 1)
+            elif isinstance(module, nn.AvgPool2d):
+                module.kernel_size = module.stride = 1
         part_channels = config.part_count * config.part_width
         self.bottlenecks = nn.Sequential(  # one group for each stripe
             nn.Conv1d(config.part_count * self.channels, part_channels, 1, groups=config.part_count, bias=False),
@@ -81,7 +85,9 @@ class MITWA(VideoModel):
             maps = self._run(self.conv5, maps)
             # Slices rather than adaptive pooling, whose backward pass on a GPU is not deterministic.
             rows = maps.mean(3)
-            stripes = [rows[:, :, start:end].mean(2) for start, end in stripe_rows(rows.shape[2], self.config.part_count)]
+            stripes = [
+                rows[:, :, start:end].mean(2) for start, end in stripe_rows(rows.shape[2], self.config.part_count)
+            ]
             features = torch.cat([features, self.bottlenecks(torch.cat(stripes, dim=1)[..., None])], dim=1)
             features = features + features * self.fusion(features)
         activations = maps.detach().mean(1, dtype=torch.float32)

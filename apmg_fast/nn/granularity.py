@@ -37,6 +37,20 @@ def _refusal(block: Any) -> str | None:
     return None
 
 
+class _TakeClassToken(torch.autograd.Function):
+    """Tokens, and a copy of the first. Autograd would pad the copy's gradient to full size and add
+    the two, which is a sixth of the head's time on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens.view_as(tokens), tokens[:, 0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_tokens: Tensor, grad_class_token: Tensor) -> Tensor:
+        grad_tokens[:, 0] += grad_class_token  # safe: `grouped_attention` has just made it, for this alone
+        return grad_tokens
+
+
 class _ClassTokenLayer:
     """One call's view of a timm Block, cut in two around `ops.grouped_attention`."""
 
@@ -48,7 +62,8 @@ class _ClassTokenLayer:
         # (heads, head width, C) each. One unbind has one gradient; three slices would have three.
         self.query, self.key, self.value = weight.unflatten(0, (3, attention.num_heads, -1)).unbind()
         # The key bias is the same for every token, so it cancels in the softmax.
-        self.query_bias, _, self.value_bias = (None,) * 3 if bias is None else bias.chunk(3)
+        biases: Sequence[Tensor | None] = [None] * 3 if bias is None else bias.chunk(3)
+        self.query_bias, _, self.value_bias = biases
 
     def absorbed_queries(self, class_token: Tensor) -> Tensor:
         """(n, C) -> (n, heads, C): each head's query, taken back through the keys and the norm's scale."""
@@ -104,7 +119,8 @@ class MultiGranularityHead(nn.Module):
         return [list(branch) if isinstance(branch, nn.Sequential) else [branch] for branch in self.blocks]
 
     def _class_tokens(self, tokens: Tensor, blocks: list[Any], stripes: tuple[int, ...]) -> Tensor:
-        class_token = tokens[:, 0]
+        # A compiler fuses the padding away by itself.
+        tokens, class_token = (tokens, tokens[:, 0]) if torch.compiler.is_compiling() else _TakeClassToken.apply(tokens)
         layers = [_ClassTokenLayer(block) for block in blocks]
         queries = torch.stack([layer.absorbed_queries(class_token) for layer in layers], dim=1)
         pooled = ops.grouped_attention(tokens, queries, stripes=stripes, eps=blocks[0].norm1.eps, backend=self.backend)

@@ -1,7 +1,8 @@
 """APMG's three operations, computed exactly and with far less work than as written."""
 
+from apmg_fast.errors import BackendError
 from apmg_fast.ops.attention import grouped_attention
-from apmg_fast.ops.backends import BACKENDS, BackendError
+from apmg_fast.ops.backends import BACKENDS
 from apmg_fast.ops.cap import cap_embed, cap_partition
 from apmg_fast.ops.mitwa import mitwa_weights
 from apmg_fast.ops.pooling import frame_weights, temporal_cosine_pool

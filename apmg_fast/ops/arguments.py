@@ -43,6 +43,6 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The layout that kernels may assume: contiguous and aligned to 16 bytes."""
+    """The layout that kernels may assume: contiguous and aligned to 32 bytes, as tensor cores need."""
     tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    return tensor.clone() if tensor.data_ptr() % 32 else tensor

@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from apmg_fast.errors import BackendError
 from apmg_fast.ops.arguments import require_choice
 
 BACKENDS = ("auto", "reference", "torch", "triton", "cuda")
@@ -21,12 +22,8 @@ KERNEL_MODULES = {"triton": "apmg_kernels", "cuda": "apmg_fast.ops.extension"}
 # The kernel backends that `auto` tries on each type of device, before `torch`.
 AUTO_ORDER = {"cuda": ("triton", "cuda")}
 
-_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _verdicts: dict[tuple[str, str, torch.device, torch.dtype], bool] = {}
-
-
-class BackendError(RuntimeError):
-    """A backend that was asked for by name cannot run."""
 
 
 @functools.cache
@@ -60,7 +57,7 @@ def refusal(backend: str, op: str, device: torch.device, dtype: torch.dtype, siz
     """Why `backend` cannot run this call, or None. Serves both `auto` and a choice by name."""
     if backend not in KERNEL_MODULES:
         return None
-    if dtype not in _KERNEL_DTYPES:
+    if dtype not in KERNEL_DTYPES:
         return f"its kernels take float32, float16 and bfloat16, not {dtype}"
     return device_refusal(backend, device) or kernels(backend).shape_refusal(op, sizes)
 

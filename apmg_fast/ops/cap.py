@@ -70,6 +70,7 @@ def fold(
 
 def _sorted_rows(
     frames: Tensor,
+    dtype: torch.dtype,
     windows: Windows,
     score_x: Affine,
     score_y: Affine,
@@ -77,16 +78,21 @@ def _sorted_rows(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     compare_to, score_grad, temperature = scoring
-    dtype, wide = frames.dtype, accumulator(frames.dtype)
+    wide = accumulator(dtype)
     with torch.set_grad_enabled(score_grad == "softsort" and torch.is_grad_enabled()):
         # Eq. 5 is ReLU(Wx x) . r, where r sums ReLU(Wy y) over the window: one vector per clip and window.
-        compared = frames.detach().mean(1, keepdim=True) if compare_to == "mean" else frames.detach()
-        y = F.linear(windows.patches(compared), score_y.weight.to(dtype), score_y.bias.to(dtype))
+        # The mean frame is a small share of the work and enters every score, so it stays in fp32.
+        compared = (
+            frames.detach().mean(1, keepdim=True, dtype=wide) if compare_to == "mean" else frames.detach().to(dtype)
+        )
+        y = F.linear(windows.patches(compared), score_y.weight.to(compared.dtype), score_y.bias.to(compared.dtype))
         summary = F.relu(y).sum((1, 3), dtype=wide)
-        weight, bias = score_x.weight.to(dtype), score_x.bias.to(wide)
+        # A CPU's half-precision product rounds its result, which reorders patches, and is hardly faster.
+        exact = backend == "torch" and frames.device.type == "cpu"
+        weight, bias = score_x.weight.to(wide if exact else dtype), score_x.bias.to(wide)
     if score_grad == "none":
         weight, bias = weight.detach(), bias.detach()
-    return partition(frames, weight, bias, summary, windows, temperature, backend)
+    return partition(frames.to(dtype), weight, bias, summary, windows, temperature, backend)
 
 
 def embed_folded(
@@ -97,11 +103,9 @@ def embed_folded(
     patch = round((values // video.shape[2]) ** 0.5)
     windows = Windows(patch, patch, window, window, slots, paths)
     hidden = folded.score_x.weight.shape[0]
-    backend = choose(backend, "cap", video.device, dtype, window * window, values, hidden)
+    backend = choose(backend, "cap", video.device, dtype, window * window, values, hidden, patch)
     with torch.autocast(video.device.type, enabled=False):
-        rows, order, scores = _sorted_rows(
-            video.to(dtype), windows, folded.score_x, folded.score_y, scoring, backend
-        )
+        rows, order, scores = _sorted_rows(video, dtype, windows, folded.score_x, folded.score_y, scoring, backend)
         weight = folded.merge.weight.to(dtype).flatten(1)
         return F.linear(rows.flatten(4).flatten(2, 3), weight, folded.merge.bias.to(dtype)), order, scores
 
@@ -199,7 +203,13 @@ def cap_embed(
     weights = (patch_weight, patch_bias, score_x, score_y, merge_weight, merge_bias)
     if backend == "reference":
         tokens, order, scores = reference.cap_embed(
-            video, *weights, window=window, raster_weight=raster_weight, compare_to=compare_to, score_grad=score_grad, temperature=temperature
+            video,
+            *weights,
+            window=window,
+            raster_weight=raster_weight,
+            compare_to=compare_to,
+            score_grad=score_grad,
+            temperature=temperature,
         )
     else:
         folded = fold(*weights, raster_weight)
@@ -219,19 +229,21 @@ def cap_partition(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Score (Eq. 5) and sort patches that are already embedded, (B, T, windows, s, K).
 
-    Returns the patches sorted by descending score, in the dtype of the matrix products; `order`, the
+    Returns the patches sorted by descending score, in their own dtype; `order`, the
     index of the patch in each slot; and `scores`, unsorted and without gradient. Ties keep their
     order and NaN sorts first.
     """
     require_shape("patches", patches, "B", "T", "windows", "s", "K")
     size, values = patches.shape[3:]
     if 0 in patches.shape[1:] or size < 2:
-        raise ValueError(f"patches needs T, windows and K of at least 1 and s of at least 2; got {tuple(patches.shape)}")
+        raise ValueError(
+            f"patches needs T, windows and K of at least 1 and s of at least 2; got {tuple(patches.shape)}"
+        )
     scoring = Scoring(compare_to, score_grad, temperature)
     _require_scoring(score_x, score_y, values, scoring)
-    dtype = compute_dtype(patches=patches, score_x=score_x, score_y=score_y)
-    backend = choose(backend, "cap", patches.device, dtype, size, values, score_x.shape[0])
-    patches = patches.to(dtype)
+    compute_dtype(patches=patches, score_x=score_x, score_y=score_y)
+    dtype = patches.dtype  # sorting does not round, even under autocast
+    backend = choose(backend, "cap", patches.device, dtype, size, values, score_x.shape[0], values)
     if backend == "reference":
         ranked, order, scores = reference.cap_partition(
             patches, score_x, score_y, compare_to=compare_to, score_grad=score_grad, temperature=temperature
@@ -243,6 +255,6 @@ def cap_partition(
     no_bias = score_x.new_zeros(score_x.shape[0])
     with torch.autocast(patches.device.type, enabled=False):
         rows, order, scores = _sorted_rows(
-            frames, windows, Affine(score_x, no_bias), Affine(score_y, no_bias), scoring, backend
+            frames, dtype, windows, Affine(score_x, no_bias), Affine(score_y, no_bias), scoring, backend
         )
     return rows.view(patches.shape), order, scores

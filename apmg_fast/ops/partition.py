@@ -82,7 +82,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _backward(ctx: Any, grad_rows: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    rows, order, *scoring = ctx.saved_tensors
+    rows, order, scores, weight, bias, summary = ctx.saved_tensors
     grad_frames = None
     if ctx.needs_input_grad[0]:
         grad_patches = partition_torch.take_patches(path(grad_rows, 0), order.argsort(-1))
@@ -90,12 +90,11 @@ def _backward(ctx: Any, grad_rows: Tensor, *_: Tensor) -> tuple[Tensor | None, .
             grad_patches = grad_patches + path(grad_rows, 1)
         grad_frames = ctx.windows.frames(grad_patches, ctx.shape)
     if not any(ctx.needs_input_grad[1:4]):
-        grad_scoring = (None, None, None)
-    elif ctx.backend == "torch":
-        grad_scoring = partition_torch.score_gradients(rows, grad_rows, order, *scoring, ctx.temperature)  # type: ignore[assignment]
-    else:
-        grad_scoring = partition_backward_op(rows, grad_rows, order, *scoring, ctx.temperature, ctx.backend)
-    return grad_frames, *grad_scoring, None, None, None
+        return grad_frames, None, None, None, None, None, None
+    arguments = (rows, grad_rows, order, scores, weight, bias, summary, ctx.temperature)
+    if ctx.backend == "torch":
+        return grad_frames, *partition_torch.score_gradients(*arguments), None, None, None
+    return grad_frames, *partition_backward_op(*arguments, ctx.backend), None, None, None
 
 
 partition_op.register_fake(_outputs)
@@ -107,12 +106,18 @@ class _TraceablePartition(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        frames: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, layout: list[int], temperature: float, backend: str
+        frames: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        summary: Tensor,
+        layout: list[int],
+        temperature: float,
+        backend: str,
     ) -> tuple[Tensor, Tensor, Tensor]:
         return partition_torch.partition(frames, weight, bias, summary, Windows(*layout))
 
-    setup_context = staticmethod(_save)  # type: ignore[assignment]
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_backward)
 
 
 def partition(

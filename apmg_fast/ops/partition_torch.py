@@ -23,7 +23,7 @@ def take_patches(patches: Tensor, order: Tensor) -> Tensor:
 
 
 def _in_steps(patches: Tensor) -> bool:
-    return patches.device.type == "cpu" and not torch.compiler.is_compiling() and patches.shape[0] > 0
+    return patches.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
 def _steps(scores: Tensor, hidden: int) -> Iterator[tuple[slice, slice]]:
@@ -37,7 +37,7 @@ def _steps(scores: Tensor, hidden: int) -> Iterator[tuple[slice, slice]]:
 
 
 def _hidden(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(patches, weight, bias.to(weight.dtype)).relu_().to(bias.dtype)
+    return F.linear(patches.to(weight.dtype), weight, bias.to(weight.dtype)).relu_().to(bias.dtype)
 
 
 def _scores(patches: Tensor, weight: Tensor, bias: Tensor, summary: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _softsort_gradient(ranked: Tensor, grad_ranked: Tensor, scores: Tensor, temp
 def _score_gradients(
     rows: Tensor, grad_rows: Tensor, scores: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    ranked = path(rows, 0)
+    ranked = path(rows, 0).to(weight.dtype)
     grad_scores = _softsort_gradient(ranked, path(grad_rows, 0), scores, temperature)[..., None]
     hidden = _hidden(ranked, weight, bias)
     grad_summary = (grad_scores.mT @ hidden).sum((1, 3))
@@ -87,7 +87,14 @@ def _score_gradients(
 
 
 def score_gradients(
-    rows: Tensor, grad_rows: Tensor, order: Tensor, scores: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, temperature: float
+    rows: Tensor,
+    grad_rows: Tensor,
+    order: Tensor,
+    scores: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    summary: Tensor,
+    temperature: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `weight`, `bias` and `summary`."""
     scores = scores.gather(-1, order)
@@ -97,7 +104,9 @@ def score_gradients(
         grad_weight, grad_bias = bias.new_zeros(weight.shape), torch.zeros_like(bias)
         grad_summary = torch.zeros_like(summary)
         for step in _steps(scores, weight.shape[0]):
-            shares = _score_gradients(rows[step], grad_rows[step], scores[step], weight, bias, summary[step[0]], temperature)
+            shares = _score_gradients(
+                rows[step], grad_rows[step], scores[step], weight, bias, summary[step[0]], temperature
+            )
             for total, share in zip((grad_weight, grad_bias, grad_summary[step[0]]), shares, strict=True):
                 total += share
         return grad_weight.to(weight.dtype), grad_bias, grad_summary

@@ -17,24 +17,25 @@ _LIMITS = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 
 def _results(backend: str, op: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
+    # The reference would round its scores to `dtype` and sort them differently, so it gets the inputs in float64.
+    wide = torch.float64 if backend == "reference" else dtype
+
+    def leaf(values: Tensor) -> Tensor:
+        return values.to(dtype).to(device, wide).requires_grad_()
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=generator, device="cpu") * scale).to(device, dtype).requires_grad_()
+        return leaf(torch.randn(shape, generator=generator) * scale)
 
     def whole(*shape: int) -> Tensor:
-        return torch.randint(-1, 2, shape, generator=generator, device="cpu").to(device, dtype).requires_grad_()
+        return leaf(torch.randint(-1, 2, shape, generator=generator))
 
     if op == "cap":
         # Small whole numbers make every score exact, so that backends must agree on the order.
-        inputs = [whole(2, 2, 3, 32, 16), torch.eye(64, 48).view(64, 3, 4, 4).to(device, dtype).requires_grad_()]
-        inputs += [whole(64), whole(48, 64), whole(48, 64), normal(64, 8, 64, scale=0.05), normal(64)]
-        inputs.append(normal(64, 8, 64, scale=0.05))
-        video, stem, bias, score_x, score_y, merge, merge_bias, raster = inputs
-        sparse = torch.eye(48, 64).roll(1, 1).add(torch.eye(48, 64)).to(device, dtype)
-        out = cap_embed(
-            video, stem, bias, score_x * sparse, score_y * sparse, merge, merge_bias,
-            raster_weight=raster, backend=backend,
-        )  # fmt: skip
+        video, stem = whole(2, 2, 3, 32, 16), leaf(torch.eye(64, 48).view(64, 3, 4, 4))
+        merge, raster = normal(64, 8, 64, scale=0.05), normal(64, 8, 64, scale=0.05)
+        weights = whole(64), whole(48, 64), whole(48, 64), merge, normal(64)
+        inputs = [video, stem, *weights, raster]
+        out = cap_embed(video, stem, *weights, raster_weight=raster, backend=backend)
     elif op == "grouped_attention":
         inputs = [normal(2, 81, 192), normal(2, 3, 3, 192, scale=0.1)]
         out = grouped_attention(inputs[0], inputs[1], stripes=(1, 2, 4), eps=1e-6, backend=backend)

@@ -39,7 +39,9 @@ def _frames(source: Source) -> Any:
         return Tracklet(str(source), None, None, str(source), entries(Path(source))[1])
     frames = as_array(source) if isinstance(source, Tensor) else source
     if isinstance(frames, np.ndarray) and frames.ndim != 4:
-        raise ValueError(f"a tracklet array must be (frames, height, width, 3), got {frames.shape}; pass a list of them")
+        raise ValueError(
+            f"a tracklet array must be (frames, height, width, 3), got {frames.shape}; pass a list of them"
+        )
     if not len(frames):
         raise ValueError("a tracklet needs at least one frame")
     return frames
@@ -60,6 +62,10 @@ class Embedder(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.normalise.scale.device
+
+    @property
+    def has_cameras(self) -> bool:
+        return bool(self.model.config.values().get("cameras"))
 
     def forward(self, frames: Tensor, cameras: Tensor | None = None) -> Tensor:
         """uint8 RGB clips (B, T, height, width, 3) and camera indices (B,) -> unit vectors (B, D)."""
@@ -109,7 +115,9 @@ class Embedder(nn.Module):
         rows = self.camera_indices([None] * len(tracklets) if cameras is None else cameras)
         config, sums = self.model.config, torch.empty(0)
         batches = decode(self._requests(tracklets), config.height, config.width, self.device, self.machine.workers)
-        bar = tqdm(total=len(tracklets), desc="embedding", unit="tracklet", leave=False, disable=None if progress else True)
+        bar = tqdm(
+            total=len(tracklets), desc="embedding", unit="tracklet", leave=False, disable=None if progress else True
+        )
         with contextlib.closing(batches), bar:
             for frames, owners in batches:
                 index = torch.tensor(owners)

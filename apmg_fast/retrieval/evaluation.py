@@ -25,7 +25,8 @@ def embed_tracklets(embedder: Embedder, tracklets: Sequence[Tracklet], known: Se
     share = [tracklets[index] for index in np.array_split(range(len(tracklets)), ranks.count())[ranks.index()]]
     cameras = [tracklet.camera if tracklet.camera in known else None for tracklet in share]
     shares = ranks.gather_objects(embedder.embed(share, cameras, progress=ranks.is_first()) if share else None)
-    return shares[0] if len(shares) == 1 else np.concatenate([rows for rows in shares if rows is not None])
+    filled = [rows for rows in shares if rows is not None]
+    return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
 
 def _without_trained_identities(dataset: Dataset, site: Site) -> Dataset:
@@ -35,7 +36,7 @@ def _without_trained_identities(dataset: Dataset, site: Site) -> Dataset:
     if dataset.splits > 1:
         raise ValueError("the model was trained on people in this split's test set; score it on its own --split")
     if not dataset.unsplit:
-        note = f"{sum(trained)} test tracklets have the name of a training identity; if they are those people, the scores are inflated."
+        note = f"{sum(trained)} test tracklets bear a training identity's name; if it is theirs, scores are inflated."
         return dataclasses.replace(dataset, notes=(*dataset.notes, note))
     unseen = [tracklet for tracklet, seen in zip(dataset.test, trained, strict=True) if not seen]
     note = f"Left out {sum(trained)} tracklets of identities that the model was trained on."

@@ -42,7 +42,16 @@ def _plot(path: Path, x: Sequence[float], y: Sequence[float], **labels: str) -> 
 
 
 def plot_run(folder: Path, history: Sequence[Mapping[str, float]], metrics: Mapping[str, Any]) -> None:
-    _plot(folder / "loss.png", [r["epoch"] for r in history], [r["loss"] for r in history], xlabel="epoch", ylabel="loss")
+    _plot(
+        folder / "loss.png", [r["epoch"] for r in history], [r["loss"] for r in history], xlabel="epoch", ylabel="loss"
+    )
     if cmc := metrics.get("cmc", [])[:20]:
         title = f"{metrics['protocol']}, mAP {metrics['mAP']:.3f}"
-        _plot(folder / "cmc.png", range(1, len(cmc) + 1), cmc, xlabel="rank", ylabel="share of queries matched", title=title)
+        _plot(
+            folder / "cmc.png",
+            range(1, len(cmc) + 1),
+            cmc,
+            xlabel="rank",
+            ylabel="share of queries matched",
+            title=title,
+        )

@@ -27,15 +27,15 @@ from apmg_fast.data.records import Dataset
 from apmg_fast.data.sampling import IdentitySampler
 from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
+from apmg_fast.errors import DivergedError, StoppedError
 from apmg_fast.files import write_json
-from apmg_fast.models.apmg import APMGConfig
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, on_host, save_checkpoint
+from apmg_fast.models.config import APMGConfig
 from apmg_fast.models.factory import create_model
 from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.retrieval.evaluation import COLLAPSED, evaluate_dataset
 from apmg_fast.training import run_folder
-from apmg_fast.training.errors import DivergedError, StoppedError
 from apmg_fast.training.learner import Learner, prefixed, rate_factor, under
 from apmg_fast.training.logs import Log, plot_run
 from apmg_fast.training.settings import Job
@@ -82,7 +82,9 @@ class Run:
         resuming = (folder / run_folder.STATE).exists()
         if ranks.any_rank(resuming) != resuming:
             raise ValueError(f"rank {ranks.index()} cannot see the saved state; all machines must share {folder}")
-        config = job.config.values() | ({"cameras": len(self.site.cameras)} if isinstance(job.config, APMGConfig) else {})
+        config = job.config.values() | (
+            {"cameras": len(self.site.cameras)} if isinstance(job.config, APMGConfig) else {}
+        )
         weights = None if resuming else job.execution.backbone_weights
         torch.manual_seed(training.seed)
         model = create_model(
@@ -93,7 +95,7 @@ class Run:
             self._restore()
 
     def _restore(self) -> None:
-        tensors, header = archive.read(self.folder / run_folder.STATE, "training state", "pt")
+        tensors, header = archive.read(self.folder / run_folder.STATE, "training state")
         self.learner.load_state(tensors, header["scaler"])
         self.progress = Progress(**header["progress"])
         if self.progress.best is not None:
@@ -162,11 +164,19 @@ class Run:
         saved_at = -float("inf")
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(_deferring_signals())
-            log = stack.enter_context(contextlib.closing(Log(self.folder, progress.history, progress.step))) if ranks.is_first() else None
-            batches = decode(self._requests(steps), job.config.height, job.config.width, self.device, job.execution.workers)
+            log = (
+                stack.enter_context(contextlib.closing(Log(self.folder, progress.history, progress.step)))
+                if ranks.is_first()
+                else None
+            )
+            batches = decode(
+                self._requests(steps), job.config.height, job.config.width, self.device, job.execution.workers
+            )
             stack.enter_context(contextlib.closing(batches))
             pause = 0.2 if sys.stderr.isatty() else 15  # a log file gets a line now and then
-            bar = tqdm(desc="training", total=steps.stop, initial=steps.start, unit="step", mininterval=pause, disable=not log)
+            bar = tqdm(
+                desc="training", total=steps.stop, initial=steps.start, unit="step", mininterval=pause, disable=not log
+            )
             stack.enter_context(bar)
 
             for step, (frames, (cameras, labels)) in zip(steps, batches, strict=True):

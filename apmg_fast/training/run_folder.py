@@ -9,12 +9,14 @@ import json
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from apmg_fast import __version__
-from apmg_fast.data.records import Tracklet
 from apmg_fast.files import write_json
 from apmg_fast.training.settings import Execution, Job
+
+if TYPE_CHECKING:
+    from apmg_fast.data.records import Tracklet
 
 RECORD, STATE, METRICS = "run.json", "resume.safetensors", "metrics.json"
 

@@ -43,7 +43,9 @@ def table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
 
     lines = ["| Variant | mAP | Rank-1 | Runs | Protocol |", "|---|---|---|---|---|"]
     for name, row in summaries.items():
-        lines.append(f"| {name} | {cell(row, 'mAP')} | {cell(row, 'rank1')} | {len(row['runs']['mAP'])} | {row['protocol']} |")
+        lines.append(
+            f"| {name} | {cell(row, 'mAP')} | {cell(row, 'rank1')} | {len(row['runs']['mAP'])} | {row['protocol']} |"
+        )
     return "\n".join(lines) + "\n"
 
 

@@ -31,7 +31,9 @@ class Training(Settings):
     schedule: str = setting("cosine", "steps: a tenth after step_epochs, and again", choices=("cosine", "steps"))
     step_epochs: int = setting(20, "epochs between the steps", low=1)
     clip_gradients: float = setting(5.0, "the largest gradient norm; 0 for no limit", low=0)
-    averaging: float = setting(0.0, "keep a moving average of the weights, with this decay per step", low=0, high=0.99999)
+    averaging: float = setting(
+        0.0, "keep a moving average of the weights, with this decay per step", low=0, high=0.99999
+    )
     flip_probability: float = setting(0.5, "of mirroring a clip", low=0, high=1)
     padding: int = setting(10, "pixels by which a clip may shift", low=0)
     erasing: str = setting("random", "random erasing, or FSE", choices=("random", "fse", "none"))
@@ -40,7 +42,9 @@ class Training(Settings):
     erase_width: tuple[float, ...] = setting((0.5, 1.0), "the range of FSE's share of the width", low=0, high=1)
     erase_fill: str = setting("mean", "what replaces erased pixels", choices=("mean", "noise"))
     camera_dropout: float = setting(0.2, "the share of clips shown with the neutral camera embedding", low=0, high=1)
-    validation: float = setting(0.0, "the share of training identities held out to choose the best epoch", low=0, high=0.9)
+    validation: float = setting(
+        0.0, "the share of training identities held out to choose the best epoch", low=0, high=0.9
+    )
     validate_every: int = setting(10, "epochs between validations", low=1)
     score_test: bool = setting(True, "score the test split at the end; turn it off while tuning")
 

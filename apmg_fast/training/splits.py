@@ -26,7 +26,9 @@ def read_splits(job: Job) -> Splits:
     """Also explains, before any work, what would stop the run later."""
     dataset, training = read_dataset(job.data, job.scoring.split), job.training
     if not identities(dataset.tracklets):
-        raise ValueError(f"training needs identities, and {job.data} has none; lay it out as {LAYOUT} or give a manifest")
+        raise ValueError(
+            f"training needs identities, and {job.data} has none; lay it out as {LAYOUT} or give a manifest"
+        )
     if dataset.unsplit and not training.score_test:
         dataset = dataset.testing_on((), dataset.test)
     elif dataset.unsplit:
@@ -39,7 +41,9 @@ def read_splits(job: Job) -> Splits:
         raise ValueError(f"{job.data} has no test split, nor query and gallery; add one, or train with --no-score-test")
     for tracklet in dataset.tracklets if training.score_test else dataset.train:
         if not os.path.isfile(tracklet.path(0)):
-            raise FileNotFoundError(f"frame {tracklet.path(0)} is missing; `apmg-fast data check` lists all such frames")
+            raise FileNotFoundError(
+                f"frame {tracklet.path(0)} is missing; `apmg-fast data check` lists all such frames"
+            )
 
     kept, validation = dataset.train, None
     if training.validation:

@@ -1,11 +1,21 @@
-"""Why a run ended early."""
+"""Errors that the command line reports as messages, besides ValueError and OSError."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 
+class BackendError(RuntimeError):
+    """A backend that was asked for by name cannot run."""
+
+
+class MissingExtraError(ImportError):
+    """A feature needs a package that is not installed."""
+
+
 class DivergedError(RuntimeError):
+    """Training cannot go on."""
+
     def __init__(self, cause: str, folder: Path) -> None:
         super().__init__(
             f"training stopped because {cause}. Any checkpoint in {folder} is from before that. "

@@ -1,0 +1,93 @@
+"""`train` and `ablate`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, print_scores
+from apmg_fast.models.config import MODELS, APMGConfig, MITWAConfig, ModelConfig
+from apmg_fast.retrieval.settings import Sampling, Scoring
+from apmg_fast.training.ablations import ABLATIONS
+from apmg_fast.training.recipes import RECIPES, family
+from apmg_fast.training.run_folder import read_record
+from apmg_fast.training.settings import FROM_DATA, GROUPS, Execution, Job, Training, make_job, read_config
+
+
+def _job(options: argparse.Namespace) -> Job:
+    """Flags override the config file, which overrides the run being resumed, or else the recipe."""
+    record = (read_record(options.out) if options.resume else None) or {}
+    data, model = options.data or record.get("data"), options.model or record.get("model")
+    if data is None or model is None:
+        raise ValueError("--data and --model are required, unless --resume finds a run in --out")
+    recipe = options.recipe or record.get("recipe", "default")
+    same = (model, recipe) == (record.get("model"), record.get("recipe"))
+    settings = {**(record["settings"] if same else {}), **(read_config(options.config) if options.config else {})}
+    return make_job(data, model, recipe, **settings | given(options, APMGConfig, MITWAConfig, *GROUPS))
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def train(options: argparse.Namespace) -> None:
+    """train a model and score it"""
+    job = _job(options)
+    from apmg_fast.training import loop, series
+
+    if options.all_splits:
+        summary = series.train_splits(job, options.out, options.resume)
+        if _is_first_rank():
+            print(series.table({job.model: summary}), end="")
+        return
+    metrics = loop.train(job, options.out, options.resume)
+    if _is_first_rank():
+        print_scores(metrics)
+        print(f"The checkpoint, metrics and logs are in {options.out}")
+
+
+def ablate(options: argparse.Namespace) -> None:
+    """train a set of variants over several seeds, and tabulate them"""
+    job = _job(options)
+    sets = ABLATIONS[family(job.model)]
+    if options.set not in sets:
+        raise ValueError(f"--set for {job.model} must be one of {', '.join(sets)}; got {options.set!r}")
+    variants = sets[options.set]
+    if unknown := [name for name in options.only or () if name not in variants]:
+        raise ValueError(f"{options.set} has no variant {unknown[0]!r}; it has {', '.join(variants)}")
+    from apmg_fast.training import series
+
+    chosen = {name: variants[name] for name in options.only or variants}
+    summaries = series.ablate(job, chosen, options.seeds, options.all_splits, options.out, options.resume)
+    if _is_first_rank():
+        print(series.table(summaries), end="")
+
+
+def _add_job(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    parser.usage = "%(prog)s --data PATH --model NAME --out DIR [options]"
+    parser.epilog = "Values in brackets are the defaults before a recipe changes them."
+    parser.add_argument("--data", type=Path, metavar="PATH", help=DATA_HELP)
+    parser.add_argument("--model", choices=MODELS)
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder for the results")
+    parser.add_argument("--recipe", choices=sorted({name for recipes in RECIPES.values() for name in recipes}))
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags override it")
+    parser.add_argument("--resume", action="store_true", help="continue what is in --out, or start if it is empty")
+    parser.add_argument("--all-splits", action="store_true", help="run all ten splits of iLIDS-VID or PRID-2011")
+    add_settings(parser, "training", Training, without)
+    add_settings(parser, "either model", ModelConfig)
+    add_settings(parser, "APMG", APMGConfig, [*ModelConfig.names(), *FROM_DATA])
+    add_settings(parser, "MI-TWA", MITWAConfig, ModelConfig.names())
+    add_settings(parser, "test clips", Sampling)
+    add_settings(parser, "scoring", Scoring)
+    add_settings(parser, "execution (may change on --resume)", Execution)
+
+
+def register(commands: Any) -> None:
+    _add_job(command(commands, "train", train))
+    parser = command(commands, "ablate", ablate)
+    parser.add_argument("--set", required=True, choices=[name for sets in ABLATIONS.values() for name in sets])
+    parser.add_argument("--only", nargs="+", metavar="VARIANT", help="just these variants of the set")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="N", help="(0 1 2)")
+    _add_job(parser, without=("seed",))

@@ -1,0 +1,72 @@
+"""Count a data set, and find every frame that cannot be read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from tqdm import tqdm
+
+from apmg_fast.data.images import FrameError, open_image
+from apmg_fast.data.mars import DISTRACTOR, JUNK
+from apmg_fast.data.records import Dataset, Tracklet, identities
+
+# As the data sets' papers give them. MARS's count of identities includes its junk and distractor labels.
+PUBLISHED = {
+    "mars": {"identities": 1261, "tracklets": 20478, "frames": 1191003, "cameras": 6},
+    "ilids-vid": {"identities": 300, "tracklets": 600, "cameras": 2},
+    "prid2011": {"identities": 178, "tracklets": 356, "cameras": 2},
+    "dukemtmc-videoreid": {"identities": 1812, "tracklets": 4832, "cameras": 8},
+}
+
+
+def _counts(tracklets: Sequence[Tracklet]) -> dict[str, int]:
+    return {
+        "identities": len(identities(tracklets)),
+        "tracklets": len(tracklets),
+        "frames": sum(map(len, tracklets)),
+        "cameras": len({tracklet.camera for tracklet in tracklets} - {None}),
+    }
+
+
+def _problems(tracklet: Tracklet) -> list[str]:
+    problems = []
+    for index in range(len(tracklet)):
+        try:
+            open_image(tracklet.path(index))
+        except FrameError as error:
+            problems.append(str(error))
+    return problems
+
+
+def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
+    """Counts in all and by split, the published ones if there are any, and a line for each bad frame."""
+    tracklets, problems = dataset.tracklets, []
+    if read_frames:
+        with ProcessPoolExecutor() as pool:
+            found = pool.map(_problems, tracklets, chunksize=4)
+            for lines in tqdm(found, "reading", len(tracklets), unit="tracklet", leave=False, disable=None):
+                problems += lines
+    names = (
+        ()
+        if dataset.unsplit
+        else ("train", "test")
+        if dataset.queries == dataset.gallery
+        else ("train", "query", "gallery")
+    )
+    notes = list(dataset.notes)
+    if dataset.layout == "mars":
+        notes.append(f"Two of the identities are not people: {JUNK} is junk and {DISTRACTOR} the distractors.")
+    if not identities(tracklets):
+        notes.append(
+            "The tracklets have no identities: they can be embedded and searched, but not trained on or scored."
+        )
+    return {
+        "layout": dataset.layout,
+        **_counts(tracklets),
+        "splits": {name: _counts(dataset.part(name)) for name in names},
+        "published": PUBLISHED.get(dataset.layout),
+        "notes": notes,
+        "problems": problems,
+    }

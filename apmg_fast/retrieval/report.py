@@ -1,0 +1,104 @@
+"""A self-contained HTML page of queries and their matches."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import io
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+from matplotlib import colormaps
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from apmg_fast.data import Tracklet, read_dataset
+from apmg_fast.data.images import read_frame
+from apmg_fast.data.sampling import even_frames
+from apmg_fast.devices import autocast
+from apmg_fast.files import write_text
+from apmg_fast.models.checkpoint import fingerprint
+from apmg_fast.retrieval.embedder import Embedder, load
+from apmg_fast.retrieval.embeddings import Embeddings
+from apmg_fast.retrieval.search import Match
+
+_FRAME_SIZE = (128, 64)  # on the page
+
+
+def _strip(frames: NDArray[Any]) -> str:
+    """Frames (T, H, W, 3) side by side, as a data URL."""
+    buffer = io.BytesIO()
+    row = np.concatenate([read_frame(frame.astype(np.uint8), *_FRAME_SIZE) for frame in frames], axis=1)
+    Image.fromarray(row).save(buffer, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _overlay(frames: NDArray[Any], values: Tensor, colours: str, mode: str) -> str:
+    """Tint frames by `values` (T, rows, columns), scaled to each frame's range."""
+    values = values.float().cpu()
+    values = values - values.amin((1, 2), keepdim=True)
+    values = values / values.amax((1, 2), keepdim=True).clamp_min(1e-12)
+    shades = F.interpolate(values[:, None], frames.shape[1:3], mode=mode)[:, 0].numpy()
+    return _strip(0.55 * frames + 0.45 * colormaps[colours](shades, bytes=True)[..., :3])
+
+
+@torch.no_grad()
+def _view(embedder: Embedder, tracklet: Tracklet, known: Sequence[str], with_maps: bool) -> dict[str, Any]:
+    config = embedder.model.config
+    indices = even_frames(len(tracklet), embedder.sampling.test_frames)
+    frames = np.stack([read_frame(tracklet.path(index), config.height, config.width) for index in indices])
+    cameras = embedder.camera_indices([tracklet.camera if tracklet.camera in known else None])
+    video = embedder.normalise(torch.from_numpy(frames)[None].to(embedder.device))
+    with autocast(embedder.device, embedder.dtype):
+        explanation = embedder.model.explain(video, cameras.to(embedder.device))
+    weights = explanation.frame_weights[0].float().mean(-1)
+    view = {"name": tracklet.name, "frames": _strip(frames), "weights": (weights / weights.sum()).tolist()}
+    if with_maps:
+        view["activations"] = _overlay(frames, explanation.activations[0], "turbo", "bilinear")
+        if explanation.partition is not None:
+            view["partition"] = _overlay(frames, explanation.partition[0], "coolwarm_r", "nearest")
+    return view
+
+
+def write_report(
+    path: Path,
+    queries: Embeddings,
+    gallery: Embeddings,
+    results: Sequence[Sequence[Match]],
+    checkpoint: Path | None = None,
+) -> None:
+    """Show the first `len(results)` queries. The frames and the checkpoint are read from where they were embedded."""
+    checkpoint = checkpoint or Path(queries.origin.checkpoint)
+    if not checkpoint.exists() or fingerprint(checkpoint) != queries.origin.checkpoint_sha256:
+        raise ValueError(
+            f"{checkpoint} is not the checkpoint that made {queries.path}; name that one with --checkpoint"
+        )
+    embedder = load(checkpoint, **queries.origin.sampling)
+
+    @functools.cache
+    def source(data: str, split: int) -> tuple[dict[str, Tracklet], list[str]]:
+        tracklets = read_dataset(data, split).tracklets
+        return {tracklet.name: tracklet for tracklet in tracklets}, embedder.site.recognised(tracklets)
+
+    @functools.cache
+    def view(is_query: bool, index: int) -> dict[str, Any]:
+        side = queries if is_query else gallery
+        tracklets, known = source(side.origin.data, side.origin.split)
+        if side.names[index] not in tracklets:
+            raise ValueError(f"tracklet {side.names[index]} is no longer in {side.origin.data}")
+        return _view(embedder, tracklets[side.names[index]], known, is_query)
+
+    sections = [
+        {"query": view(True, index), "matches": [(match, view(False, match.item)) for match in matches]}
+        for index, matches in enumerate(results)
+    ]
+    template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
+    page = template.render(sections=sections, model=embedder.model.name, queries=len(queries), gallery=len(gallery))
+    write_text(path, page)

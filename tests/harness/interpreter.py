@@ -1,0 +1,59 @@
+"""Makes Triton's interpreter catch stray addresses and compute bf16 as a GPU does."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+
+def _widen(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def patch(monkeypatch):
+    spans = []
+    call, load, store = (
+        GridExecutor.__call__,
+        InterpreterBuilder.create_masked_load,
+        InterpreterBuilder.create_masked_store,
+    )
+    cast = InterpreterBuilder.cast_impl
+
+    def call_with_spans(self, *arguments, **constants):
+        spans[:] = [(a.data_ptr(), a.data_ptr() + a.nbytes) for a in arguments if isinstance(a, torch.Tensor)]
+        with np.errstate(all="ignore"):
+            return call(self, *arguments, **constants)
+
+    def check(pointers, mask):
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if used.size:
+            low, high = used.min(), used.max()
+            assert any(start <= low and high < end for start, end in spans), "out-of-bounds access"
+
+    def checked_load(self, pointers, mask, other, *rest):
+        check(pointers, mask)
+        assert other is not None or mask.data.all(), "a masked load with no `other` is undefined on a GPU"
+        return load(self, pointers, mask, other, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    def rounding_cast(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, _widen(source), target)
+        rounded = torch.tensor(_widen(source).data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def even_dot(self, a, b, total, *options):
+        """A BLAS sums equal rows in unequal orders, which breaks ties; a GPU does not. In float64 it cannot show."""
+        product = _widen(a).data.astype(np.float64) @ _widen(b).data.astype(np.float64)
+        return TensorHandle(product.astype(np.float32) + total.data, tl.float32)
+
+    monkeypatch.setattr(GridExecutor, "__call__", call_with_spans)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", even_dot)
