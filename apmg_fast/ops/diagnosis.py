@@ -30,7 +30,7 @@ def _state(backend: str, device: torch.device) -> dict[str, Any]:
     return {"built": backends.is_built(backend), "usable": reason is None, "reason": reason, "checks": checks}
 
 
-def diagnose(device_name: str = "auto") -> dict[str, Any]:
+def machine(device_name: str = "auto") -> dict[str, Any]:
     device = pick_device(device_name)
     packages = {name: _version(name) for name in ("torch", "triton", "timm", "numpy")}
     return {
@@ -41,5 +41,12 @@ def diagnose(device_name: str = "auto") -> dict[str, Any]:
             "torch's CUDA": torch.version.cuda,
         },
         "device": f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
+    }
+
+
+def diagnose(device_name: str = "auto") -> dict[str, Any]:
+    device = pick_device(device_name)
+    return {
+        **machine(device_name),
         "backends": {name: _state(name, device) for name in backends.BACKENDS if name != "auto"},
     }

@@ -33,7 +33,7 @@ def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool
 
 
 def export_onnx(checkpoint: Path, out: Path, with_cameras: bool = False, **sampling: object) -> float:
-    """Write a model from uint8 `frames` (batch, T, height, width, 3) to unit `embedding` (batch, D).
+    """Write a model from uint8 `frames` (batch, T, height, width, 3) to unit `embeddings` (batch, D).
 
     `with_cameras` adds the input `cameras` (batch,), where -1 is neutral. Returns the largest distance
     between its embeddings and PyTorch's, on a batch of another size than the traced one.
@@ -48,7 +48,7 @@ def export_onnx(checkpoint: Path, out: Path, with_cameras: bool = False, **sampl
             embedder,
             tuple(example.values()),
             input_names=list(example),
-            output_names=["embedding"],
+            output_names=["embeddings"],
             dynamic_shapes=[{0: batch}, {0: torch.export.Dim.DYNAMIC}][: len(example)],
             custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
             verbose=False,
