@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import torch
@@ -47,6 +47,12 @@ def any_rank(flag: bool) -> bool:
     total = torch.tensor(int(flag))
     dist.all_reduce(total)
     return bool(total)
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    if count() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
 
 
 def gather_objects(value: Value) -> list[Value]:

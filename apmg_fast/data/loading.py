@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeVar
@@ -45,7 +46,8 @@ def _leave_signals_to_parent(worker: int) -> None:
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the model needs every core; a GPU must not wait for frames."""
-    return 0 if device.type == "cpu" else min(8, max(1, torch.get_num_threads() - 1))
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 0 if device.type == "cpu" else min(8, max(1, cores - 1))
 
 
 def decode(

@@ -12,7 +12,8 @@ from apmg_fast.data.tables import read_rows
 from apmg_fast.data.tree import label
 
 COLUMNS = ("path", "identity", "camera", "tracklet", "frame", "split")
-_WHOLE_NUMBER = re.compile(r"[0-9]+(?=([.,]0{1,2})?$)")
+# Not 1.000, which may be a thousand.
+_WHOLE_NUMBER = re.compile(r"[0-9]+(?=([.,]0{1,2})?$)|[0-9](\.[0-9]+)?[eE]\+?[0-9]{1,2}$")
 _DRIVE = re.compile(r"[A-Za-z]:/")
 
 
@@ -29,10 +30,10 @@ def _positions(path: Path, header: list[str]) -> list[int]:
     return [names.index(name) if name in names else -1 for name in COLUMNS]
 
 
-def _in_order(path: Path, name: str, rows: list[tuple[int | None, str, int]]) -> list[str]:
+def _in_order(path: Path, name: str, rows: list[tuple[float | None, str, int]]) -> list[str]:
     """A tracklet's files by frame number, or by name if the manifest has no numbers."""
     rows.sort(key=lambda row: natural(row[1]) if row[0] is None else row[0])
-    seen: dict[int | str, int] = {}
+    seen: dict[float | str, int] = {}
     for frame, file, line in rows:
         if (earlier := seen.setdefault(file if frame is None else frame, line)) != line:
             raise ValueError(f"{path}, lines {earlier} and {line}: tracklet {name} has the same frame twice")
@@ -45,7 +46,7 @@ def read_manifest(path: Path) -> Dataset:
     positions = _positions(path, header)
     has = dict(zip(COLUMNS, (position >= 0 for position in positions), strict=True))
 
-    groups: dict[tuple[str, str, str, str], list[tuple[int | None, str, int]]] = {}
+    groups: dict[tuple[str, str, str, str], list[tuple[float | None, str, int]]] = {}
     for line, cells in rows:
         if cells == header:
             continue
@@ -68,7 +69,7 @@ def read_manifest(path: Path) -> Dataset:
         if has["frame"] and not number:
             raise ValueError(f"{path}, line {line}: frame must be a whole number, got {frame!r}")
         key = (split, label(identity), label(camera), label(tracklet or posixpath.dirname(file)))
-        groups.setdefault(key, []).append((int(number[0]) if number else None, file, line))
+        groups.setdefault(key, []).append((float(number[0]) if number else None, file, line))
     if not groups:
         raise ValueError(f"{path} lists no frames")
 

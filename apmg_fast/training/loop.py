@@ -119,6 +119,7 @@ class Run:
             archive.write(self.folder / run_folder.STATE, "training state", on_host(tensors), header, save_file)
 
     def _score(self, model: VideoModel, dataset: Dataset, known: list[str] | None = None) -> dict[str, Any]:
+        ranks.copy_from_first(model.buffers())  # batch-norm statistics differ by rank, and the first one's are saved
         machine = dataclasses.replace(self.job.execution, precision="auto")  # as `evaluate` will
         embedder = Embedder(self._checkpoint(model), self.job.sampling, machine)
         return evaluate_dataset(embedder, dataset, self.job.scoring, known)

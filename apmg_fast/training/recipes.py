@@ -28,7 +28,7 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
     "apmg": {
         "default": {},
         "paper": {"learning_rate": 0.09, "raster_path": False},
-        "quick": _QUICK,
+        "quick": {**_QUICK, "learning_rate": 0.003, "camera_dropout": 0.0},
         "demo": {
             **_QUICK,
             "height": 64,
@@ -44,7 +44,7 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
     "mitwa": {
         "default": _MITWA,
         "paper": {**_MITWA, "learning_rate": 0.01, "schedule": "steps", "warmup_epochs": 0},
-        "quick": {**_MITWA, **_QUICK, "test_frames": 8},
+        "quick": {**_MITWA, **_QUICK, "test_frames": 8, "learning_rate": 1e-3, "test_flip": True},
     },
 }
 

@@ -133,7 +133,7 @@ ROWS = CLEAN.splitlines()
         CLEAN.replace(ROWS[0], ROWS[0].upper()).replace("train", "Train"),
         "\n" + CLEAN.replace("\n", "\n,,,,,\n\n"),
         "Frames; exported on Monday\nsep=,\n" + CLEAN,
-        CLEAN.replace("/", "\\"),
+        CLEAN.replace("/", "\\").replace(",10,", ",1.0E+01,"),
         "".join(f'"note, {n}",{row},\n' for n, row in enumerate(ROWS)),
         "\n".join([ROWS[0], ROWS[3], ROWS[0], ROWS[2].replace(",2,", ",2.0,"), ROWS[1]]),
     ],
