@@ -156,5 +156,5 @@ def score_gradient(
         rows, grad_scores, weight, bias, summary, grad_weight, grad_bias, grad_summary, clips, length,
         WINDOWS=windows, SIZE=parts * slots, VALUES=values, HIDDEN=len(weight), SLOTS=slots, PATHS=paths,
         BLOCK_D=block_d, BLOCK_M=tile.across, BLOCK_K=block_k,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,  # left to itself, ptxas spills in fp32
     )  # fmt: skip
