@@ -80,7 +80,8 @@ class Measure:
             start = time.perf_counter()
             facts["peak_bytes"] = tensor_memory(synchronised)[0]
         budget = 0.2 if ON_GPU else 3.0
-        rounds = max(3, min(50, round(budget / (time.perf_counter() - start)))) if warm or memory else 3
+        seconds = time.perf_counter() - start
+        rounds = 2 if seconds > 10 else max(3, min(50, round(budget / seconds))) if warm or memory else 3
         self.benchmark.group = case + (f" ({calls} calls)" if calls > 1 else "")
         self.benchmark.extra_info.update(case=case, variant=variant, calls=calls, **facts)
         self.benchmark.pedantic(synchronised, rounds=1 if self.smoke else rounds)

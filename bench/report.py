@@ -31,7 +31,8 @@ def fastest(rows, kinds):
 
 
 def tables(cases):
-    yield "| Case | Variant | Median | Range | Speed-up | Peak MB | Kept for backward, MB |\n|---|---|--:|--:|--:|--:|--:|"
+    yield "| Case | Variant | Median | Range | Speed-up | Peak MB | Kept MB |"
+    yield "|---|---|--:|--:|--:|--:|--:|"
     for case, rows in cases.items():
         baseline = fastest(rows, BASELINES)
         for row in rows:

@@ -40,10 +40,12 @@ class Site:
     people: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, train: Sequence[Tracklet]) -> Site:
+    def of(cls, train: Sequence[Tracklet], validation: Sequence[Tracklet] = ()) -> Site:
+        """Validation identities count as trained on, since they chose the checkpoint."""
         firsts = {tracklet.camera or "": tracklet for tracklet in reversed(train)}
         witnesses = {camera: [_place(first), _content(first)] for camera, first in sorted(firsts.items())}
-        return cls([camera for camera in witnesses if camera], witnesses, sorted(map(_text_digest, identities(train))))
+        people = sorted(map(_text_digest, identities([*train, *validation])))
+        return cls([camera for camera in witnesses if camera], witnesses, people)
 
     def recognised(self, tracklets: Sequence[Tracklet]) -> list[str]:
         """The cameras whose witness frame is among `tracklets`, under the same camera name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,13 @@ def require_scorable(dataset: Dataset, exclude: str) -> None:
     seen: dict[str | None, list[int]] = {}
     for index in dataset.gallery:
         seen.setdefault(dataset.test[index].identity, []).append(index)
-    pairs = [(query, item) for query in dataset.queries for item in seen.get(dataset.test[query].identity, ())]
-    if all(query == item for query, item in pairs):
+
+    def pairs() -> Iterator[tuple[int, int]]:
+        return ((query, item) for query in dataset.queries for item in seen.get(dataset.test[query].identity, ()))
+
+    if all(query == item for query, item in pairs()):
         raise ValueError(f"no query in {dataset.root} has another tracklet of its identity in the gallery")
-    if exclude == "same_camera" and all(dataset.test[q].camera == dataset.test[g].camera for q, g in pairs):
+    if exclude == "same_camera" and all(dataset.test[q].camera == dataset.test[g].camera for q, g in pairs()):
         raise ValueError(
             f"each identity scored in {dataset.root} is seen by one camera only, and matches from the query's own "
             "camera do not count. To score within a camera, add --exclude self"

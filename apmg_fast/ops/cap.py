@@ -15,6 +15,11 @@ from apmg_fast.ops.windows import Windows
 from apmg_fast.reference import cap as reference
 
 
+# The kernels' backward pass repeats the scoring product for every 64 values of a patch, so for wide
+# embedded patches it does several times the arithmetic of the `torch` backend.
+_WIDEST_FOR_KERNELS = 192
+
+
 class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor
@@ -243,6 +248,8 @@ def cap_partition(
     _require_scoring(score_x, score_y, values, scoring)
     compute_dtype(patches=patches, score_x=score_x, score_y=score_y)
     dtype = patches.dtype  # sorting does not round, even under autocast
+    if backend == "auto" and values > _WIDEST_FOR_KERNELS:
+        backend = "torch"
     backend = choose(backend, "cap", patches.device, dtype, size, values, score_x.shape[0], values)
     if backend == "reference":
         ranked, order, scores = reference.cap_partition(

@@ -75,7 +75,7 @@ class Run:
         if people * clips % ranks.count():
             raise ValueError(f"the batch of {people} x {clips} clips does not divide among {ranks.count()} ranks")
         self.sampler = IdentitySampler(splits.train, people, clips, training.frames, training.seed)
-        self.site = Site.of(splits.train)
+        self.site = Site.of(splits.train, splits.validation.test if splits.validation else ())
         self.progress = Progress()
         self.best_model: VideoModel | None = None
 

@@ -38,6 +38,12 @@ def calls(suite):
         yield cap(1, 2, FRAME, width=8, hidden=192, raster=False, score_grad="none"), torch.bfloat16, False
         yield attention(1, 256, 768, 12), torch.bfloat16, True
         return
+    if suite == "sizes":
+        for clips, length in [(1, 1), (2, 16), (16, 3)]:
+            yield cap(clips, length, FRAME, width=8, hidden=192), torch.bfloat16, False
+            yield attention(clips, 256, 768, 12), torch.bfloat16, False
+            yield pooling(clips, length, 7, 768), torch.bfloat16, False
+        return
     others = [
         *_model(192),
         cap(1, 2, FRAME, width=8, hidden=256, patch=2, window=8),
@@ -75,6 +81,7 @@ def describe(kernel, dtype):
     ptx = kernel.asm["ptx"]
     return {
         "kernel": kernel.name.removesuffix("_kernel"),
+        "hash": kernel.hash,
         "dtype": str(dtype).removeprefix("torch."),
         "shared": kernel.metadata.shared,
         "warps": kernel.metadata.num_warps,
@@ -92,7 +99,7 @@ def main(architecture):
     JITFunction.__getitem__ = lambda self, grid: lambda *a, **k: compiled.append(self.warmup(*a, grid=grid, **k))
     apmg_kernels.device_refusal = lambda device: None
     assert backends.kernels("triton") is apmg_kernels
-    for suite, (case, dtype, autocast) in ((s, call) for s in ("paper", "others") for call in calls(s)):
+    for suite, (case, dtype, autocast) in ((s, call) for s in ("paper", "sizes", "others") for call in calls(s)):
         case = case.to(torch.float32 if autocast else dtype, "cpu")
         if case.op.startswith("cap"):
             case.tensors[case.data].requires_grad_(False)  # no kernel ran, so there is no order to undo

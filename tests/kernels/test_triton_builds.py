@@ -34,6 +34,8 @@ def test_every_launch_compiles_and_fits(version, architecture):
     assert output.returncode == 0, output.stderr[-3000:]
     reports = [json.loads(line) for line in output.stdout.splitlines()]
     assert {report["kernel"] for report in reports} == WITH_PRODUCTS | OTHERS
+    paper, sizes = ({report["hash"] for report in reports if report["suite"] == suite} for suite in ("paper", "sizes"))
+    assert sizes and sizes <= paper, "K8: another batch size or clip length compiled a new kernel"
     for report in reports:
         assert report["triton"].startswith("3.6") or version == "installed"
         assert report["shared"] <= SHARED_KB[architecture] * 1024, report

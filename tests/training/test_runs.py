@@ -17,6 +17,7 @@ from apmg_fast.errors import DivergedError
 from apmg_fast.training import loop
 from apmg_fast.training.learner import Learner, rate_factor
 from apmg_fast.training.settings import Training, make_job
+from apmg_fast.training.splits import read_splits
 from tests.harness.jobs import small_flags, small_job
 from tests.harness.oracle import DEVICE
 
@@ -78,7 +79,8 @@ def test_r7_one_camera_is_explained_before_training(tmp_path, figures, cli):
 
 
 def test_data_without_splits_is_never_scored_on_trained_identities(tmp_path, figures, cli):
-    cli("train", *small_flags(tmp_path, figures / "train"), "--out", run := tmp_path / "run")
+    flags = small_flags(tmp_path, figures / "train", validation=0.5, identities_per_batch=2)
+    cli("train", *flags, "--out", run := tmp_path / "run")
     again = json.loads(cli("evaluate", run, "--data", figures / "train", "--device", "cpu", "--json"))
     assert again["scored"] == 2 * 3 and again["mAP"] == json.loads((run / "metrics.json").read_text())["mAP"]
 
@@ -104,11 +106,12 @@ def test_r20_the_best_epoch_is_chosen_on_held_out_identities(tmp_path, figures, 
 
     def spy(embedder, dataset, *rest):
         scored.append(({t.name.split("/")[0] for t in dataset.test}, embedder.model.norm.weight.clone()))
-        assert not any(embedder.site.trained_on(dataset.test))
+        assert not {t.identity for t in dataset.test} & {t.identity for t in read_splits(job).train}
         return evaluate(embedder, dataset, *rest) | {"mAP": next(scores)}
 
     monkeypatch.setattr(loop, "evaluate_dataset", spy)
-    metrics = loop.train(small_job(figures, epochs=3, validation=0.3, validate_every=1), tmp_path)
+    job = small_job(figures, epochs=3, validation=0.3, validate_every=1)
+    metrics = loop.train(job, tmp_path)
     assert [splits for splits, _ in scored] == [{"train"}] * 3 + [{"test"}] and metrics["validation"]["epoch"] == 2
     kept = load_file(tmp_path / "model.safetensors")["norm.weight"]
     assert [torch.equal(weight, kept) for _, weight in scored] == [False, True, False, True]
