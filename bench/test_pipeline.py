@@ -34,7 +34,7 @@ def test_loader(measure, tmp_path, one_thread, variant):
     def ours():
         for frames, _ in decode([(clips, None)], 256, 128, torch.device("cpu"), 0):
             if variant == "decode-and-augment":
-                random_erasing(normalise(flip_and_crop(frames, 0.5, 10)))
+                random_erasing(normalise(flip_and_crop(frames, 0.5, 10)), inplace=True)
 
     call = (lambda: per_frame_loader(clips, 256, 128)) if variant == "per-frame" else ours
     measure("Loading 64 JPEGs on one core", variant, call, memory=False)

@@ -48,7 +48,7 @@ def flip_and_crop(frames: Tensor, flip_probability: float, padding: int) -> Tens
     return out.movedim(2, -1)
 
 
-def _erase(video: Tensor, shares: Tensor, probability: float, fill: str) -> tuple[Tensor, Tensor]:
+def _erase(video: Tensor, shares: Tensor, probability: float, fill: str, inplace: bool) -> tuple[Tensor, Tensor]:
     """Erase a box at a random place in some frames; `shares` (B, T, 2) are its height and width."""
     size = torch.tensor(video.shape[-2:])
     sides = (shares.clamp(max=1) * size).round()
@@ -61,9 +61,8 @@ def _erase(video: Tensor, shares: Tensor, probability: float, fill: str) -> tupl
         return (position >= boxes[0, :, :, axis]) & (position < boxes[1, :, :, axis])
 
     erased = inside(0)[..., :, None] & inside(1)[..., None, :]
-    if fill == "noise":
-        return torch.where(erased[:, :, None], torch.randn_like(video), video), erased
-    return video * (~erased[:, :, None]).to(video.dtype), erased
+    filling = torch.randn_like(video) if fill == "noise" else video.new_zeros(())
+    return torch.where(erased[:, :, None], filling, video, out=video if inplace else None), erased
 
 
 def frame_erasure(
@@ -72,6 +71,7 @@ def frame_erasure(
     height: float = 1 / 3,
     width: Sequence[float] = (0.5, 1.0),
     fill: str = "mean",
+    inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """FSE on normalised clips (B, T, 3, H, W); returns them and the erased pixels, bool (B, T, H, W).
 
@@ -79,12 +79,14 @@ def frame_erasure(
     It is filled with the "mean" colour or with "noise".
     """
     widths = torch.empty(video.shape[:2]).uniform_(min(width), max(width))
-    return _erase(video, torch.stack([torch.full_like(widths, height), widths], dim=-1), probability, fill)
+    return _erase(video, torch.stack([torch.full_like(widths, height), widths], dim=-1), probability, fill, inplace)
 
 
-def random_erasing(video: Tensor, probability: float = 0.5, fill: str = "mean") -> tuple[Tensor, Tensor]:
+def random_erasing(
+    video: Tensor, probability: float = 0.5, fill: str = "mean", inplace: bool = False
+) -> tuple[Tensor, Tensor]:
     """Like `frame_erasure`, with boxes of 2-33% of the frame and an aspect ratio of 0.3-3.3."""
     area = torch.empty(video.shape[:2]).uniform_(0.02, 1 / 3)
     aspect = torch.empty(video.shape[:2]).uniform_(math.log(0.3), -math.log(0.3)).exp()
     stretch = aspect * video.shape[4] / video.shape[3]
-    return _erase(video, torch.stack([area * stretch, area / stretch], dim=-1).sqrt(), probability, fill)
+    return _erase(video, torch.stack([area * stretch, area / stretch], dim=-1).sqrt(), probability, fill, inplace)

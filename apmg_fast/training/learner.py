@@ -114,9 +114,9 @@ class Learner:
         video = self.normalise(flip_and_crop(frames, training.flip_probability, training.padding))
         if training.erasing == "fse":
             shape = training.erase_height, training.erase_width
-            return frame_erasure(video, training.erase_probability, *shape, training.erase_fill)
+            return frame_erasure(video, training.erase_probability, *shape, training.erase_fill, inplace=True)
         if training.erasing == "random":
-            return random_erasing(video, training.erase_probability, training.erase_fill)
+            return random_erasing(video, training.erase_probability, training.erase_fill, inplace=True)
         return video, None
 
     def step(self, frames: Tensor, cameras: list[int], labels: list[int], rate: float) -> Tensor:

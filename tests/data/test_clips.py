@@ -82,6 +82,7 @@ def test_fse_returns_what_it_erased(height):
 
 def test_random_erasing():
     video = torch.zeros(50, 4, 3, 64, 32)
-    out, erased = random_erasing(video, 1.0, "noise")
+    out, erased = random_erasing(video, 1.0, "noise", inplace=True)
+    assert out is video
     area = erased.float().mean((2, 3))
     assert torch.equal(out.any(2), erased) and 0.01 < area.min() < 0.05 and 0.28 < area.max() < 0.36
