@@ -34,7 +34,9 @@ def occlusion(embedder, tracklets):
     covers = {
         "nothing": clips[:, 1, -third:],
         "grey": 128,
-        "background": clips[:, 1, -third:, np.arange(width) % (width // 8)],  # the frame's left edge, repeated
+        "background": clips[:, 1, -third:].take(
+            np.arange(width) % (width // 8), axis=2
+        ),  # the frame's left edge, repeated
         "another person": strangers[:, height // 8 :][:, :third],  # their upper body
     }
     for name, cover in covers.items():

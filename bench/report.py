@@ -50,7 +50,7 @@ def chart(cases, title, path):
     axes = figure.subplots()
     bars = axes.barh(list(gains), [gain - 1 for gain in gains.values()], left=1, color="#2b6cb0")
     axes.bar_label(bars, [f"{gain:.3g}x" for gain in gains.values()], padding=3)
-    axes.set(xscale="log", xlim=(0.6, 1.5 * max(gains.values())), title=title)
+    axes.set(xscale="log", xlim=(0.5, 2 * max(gains.values())), title=title)
     axes.set_xlabel("fastest variant of ours against the fastest baseline")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)

@@ -64,6 +64,21 @@ def test_training_step(measure, smoke, variant, clips):
     measure(f"APMG training step, {clips} clips", variant, step, warm=ON_GPU or variant.endswith("compiled"))
 
 
+@pytest.mark.parametrize("variant", ["reference", "auto", "default"])
+def test_forward_and_backward(measure, smoke, variant):
+    """The model as `create_model` returns it, with SDPA and without a trainer."""
+    job, model = build(variant, smoke)
+    weights = [weight for weight in model.to(DEVICE).parameters() if weight.requires_grad]
+    video = torch.randn(8, 8, 3, job.config.height, job.config.width, device=DEVICE)
+
+    def call():
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            features = model(video)
+        torch.autograd.grad(features, weights, torch.randn_like(features))
+
+    measure("APMG forward + backward, 8 clips", variant, call, warm=ON_GPU)
+
+
 @pytest.mark.parametrize("variant", [*VARIANTS, "auto-frozen"])
 def test_inference(measure, smoke, variant, clips):
     job, model = build(variant, smoke)

@@ -92,7 +92,7 @@ class APMG(VideoModel):
         """Eq. 1-3: the input of the head, (B * T, 1+N, C)."""
         self._require_clips(video)
         patches = self.embed(video)
-        offsets = self.positions + F.pad(self.class_token, (0, 0, 0, patches.shape[2]))
+        offsets = self.positions + F.pad(self.class_token[0], (0, 0, 0, patches.shape[2]))
         if cameras is not None and self.cameras is not None:
             if cameras.shape != video.shape[:1]:
                 raise ValueError(
