@@ -14,7 +14,6 @@ from apmg_fast.ops.partition import partition
 from apmg_fast.ops.windows import Windows
 from apmg_fast.reference import cap as reference
 
-
 # The kernels' backward pass repeats the scoring product for every 64 values of a patch, so for wide
 # embedded patches it does several times the arithmetic of the `torch` backend.
 _WIDEST_FOR_KERNELS = 192
