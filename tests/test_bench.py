@@ -14,7 +14,8 @@ from tests.harness.oracle import DEVICE
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_commands_benchmarks_run(tmp_path):
+def test_the_commands_benchmarks_run(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would record nothing
     command = [
         sys.executable,
         "-m",
