@@ -27,12 +27,13 @@ from apmg_fast.data.records import Dataset
 from apmg_fast.data.sampling import IdentitySampler
 from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
-from apmg_fast.errors import DivergedError, StoppedError
+from apmg_fast.errors import BackendError, DivergedError, StoppedError
 from apmg_fast.files import write_json
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, on_host, save_checkpoint
 from apmg_fast.models.config import APMGConfig
 from apmg_fast.models.factory import create_model
+from apmg_fast.ops.backends import device_refusal
 from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.retrieval.evaluation import COLLAPSED, evaluate_dataset
 from apmg_fast.training import run_folder
@@ -217,6 +218,8 @@ class Run:
 def train(job: Job, folder: Path, resume: bool = False) -> dict[str, Any]:
     """Run `job` in `folder` and return the contents of its metrics.json. Resuming a finished run only reads that."""
     device = pick_device(job.execution.device)
+    if reason := device_refusal(job.execution.backend, device):
+        raise BackendError(f"backend {job.execution.backend!r} cannot run: {reason}")
     with ranks.joined(device):
         splits = read_splits(job)
         run_folder.require_usable(folder, job, splits.train, resume)

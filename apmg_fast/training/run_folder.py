@@ -41,6 +41,8 @@ def _describe(job: Job, train: Sequence[Tracklet]) -> dict[str, Any]:
 
 def require_usable(folder: Path, job: Job, train: Sequence[Tracklet], resume: bool) -> None:
     """Refuse a folder that holds anything but this very run, to be resumed."""
+    if folder.resolve().is_relative_to(job.data.resolve()):
+        raise ValueError(f"{folder} is inside the data, where its plots would pass for frames; choose another --out")
     record, wanted = read_record(folder), _describe(job, train)
     if record is None:
         # What a run that was killed before its record leaves behind is hidden.

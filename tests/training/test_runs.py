@@ -51,6 +51,7 @@ def test_flags_override_the_config_file_and_it_the_recipe(tmp_path, figures, cli
         ({"identities_per_batch": 7}, "needs 7 identities, but there are 6"),
         ({"backbone_weights": "absent.pth"}, "absent.pth do not exist"),
         ({"split": 1}, "has no split 1"),
+        ({"backend": "cuda"}, "backend 'cuda' cannot run"),
     ],
 )
 def test_mistakes_are_errors_before_any_work(tmp_path, figures, cli, settings, message):
@@ -61,6 +62,7 @@ def test_mistakes_are_errors_before_any_work(tmp_path, figures, cli, settings, m
 def test_a_run_is_never_overwritten(tmp_path, figures, cli):
     flags, run = small_flags(tmp_path, figures), tmp_path / "run"
     assert "holds no run" in cli("train", *flags, "--out", tmp_path, status=1)
+    assert "inside the data" in cli("train", *flags, "--out", figures / "run", status=1)
     printed, before = cli("train", *flags, "--out", run), (run / "model.safetensors").read_bytes()
     assert "--resume" in cli("train", *flags, "--out", run, status=1)
     assert "epochs was 2, not 3" in cli("train", "--out", run, "--resume", "--epochs", 3, status=1)
