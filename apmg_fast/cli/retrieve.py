@@ -67,7 +67,10 @@ def search(options: argparse.Namespace) -> None:
             (query, rank, gallery.names[m.item], round(m.similarity, 4), verdicts[m.hit])
             for rank, m in enumerate(matches, 1)
         ]
-    print(to_csv(rows), end="") if options.format == "csv" else print_table(rows)
+    if options.format == "csv":
+        print(to_csv(rows), end="")
+    else:
+        print_table(rows)
 
 
 def export(options: argparse.Namespace) -> None:

@@ -24,8 +24,9 @@ def evaluate(options: argparse.Namespace) -> None:
     dataset = read_dataset(options.data, scoring.split)
     if embedder.site.recognised(dataset.tracklets):
         # On its own data a model is scored as its run was; elsewhere that run's choices mean nothing.
-        scoring = Scoring.pick({**embedder.settings, **given(options, Scoring)})
-        dataset = read_dataset(options.data, scoring.split) if dataset.splits > 1 else dataset
+        split_read, scoring = scoring.split, Scoring.pick({**embedder.settings, **given(options, Scoring)})
+        if dataset.splits > 1 and scoring.split != split_read:
+            dataset = read_dataset(options.data, scoring.split)
     elif embedder.has_cameras:
         note = "This is not the training data, so every camera gets the neutral embedding."
         dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))

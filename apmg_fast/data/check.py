@@ -30,6 +30,12 @@ def _counts(tracklets: Sequence[Tracklet]) -> dict[str, int]:
     }
 
 
+def _split_names(dataset: Dataset) -> tuple[str, ...]:
+    if dataset.unsplit:
+        return ()
+    return ("train", "test") if dataset.queries == dataset.gallery else ("train", "query", "gallery")
+
+
 def _problems(tracklet: Tracklet) -> list[str]:
     problems = []
     for index in range(len(tracklet)):
@@ -48,13 +54,6 @@ def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
             found = pool.map(_problems, tracklets, chunksize=4)
             for lines in tqdm(found, "reading", len(tracklets), unit="tracklet", leave=False, disable=None):
                 problems += lines
-    names = (
-        ()
-        if dataset.unsplit
-        else ("train", "test")
-        if dataset.queries == dataset.gallery
-        else ("train", "query", "gallery")
-    )
     notes = list(dataset.notes)
     if dataset.layout == "mars":
         notes.append(f"Two of the identities are not people: {JUNK} is junk and {DISTRACTOR} the distractors.")
@@ -65,7 +64,7 @@ def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
     return {
         "layout": dataset.layout,
         **_counts(tracklets),
-        "splits": {name: _counts(dataset.part(name)) for name in names},
+        "splits": {name: _counts(dataset.part(name)) for name in _split_names(dataset)},
         "published": PUBLISHED.get(dataset.layout),
         "notes": notes,
         "problems": problems,

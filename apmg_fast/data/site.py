@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,9 +58,10 @@ class Site:
         }
         return sorted(found)
 
-    def camera_indices(self, known: Sequence[str]) -> dict[str | None, int]:
-        """Embedding rows for the `known` cameras. Any other camera gets the neutral embedding, -1."""
-        return {camera: index for index, camera in enumerate(self.cameras) if camera in known}
+    def camera_indices(self, cameras: Iterable[str | None]) -> list[int]:
+        """Each camera's embedding row. A name that is not in `self.cameras` gets the neutral embedding, -1."""
+        rows: dict[str | None, int] = {camera: index for index, camera in enumerate(self.cameras)}
+        return [rows.get(camera, -1) for camera in cameras]
 
     def trained_on(self, tracklets: Sequence[Tracklet]) -> list[bool]:
         """For tracklets of this site: whether each one's identity was trained on."""

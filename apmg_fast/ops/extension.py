@@ -24,12 +24,10 @@ shape_refusal = _cuda.shape_refusal
 
 @functools.cache
 def device_refusal(device: torch.device) -> str | None:
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return (
-            "it needs tensors on a GPU"
-            if torch.cuda.is_available()
-            else _cuda.device_refusal(0) or "PyTorch finds no GPU"
-        )
+    if not torch.cuda.is_available():
+        return _cuda.device_refusal(0) or "PyTorch finds no GPU"
+    if device.type != "cuda":
+        return "it needs tensors on a GPU"
     with torch.cuda.device(device):
         return _cuda.device_refusal(torch.cuda.current_device())
 

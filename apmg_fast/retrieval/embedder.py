@@ -83,8 +83,7 @@ class Embedder(nn.Module):
 
     def camera_indices(self, cameras: Sequence[str | None]) -> Tensor:
         """Names from `site.cameras` as embedding rows; any other is -1, the neutral embedding."""
-        rows = {name: index for index, name in enumerate(self.site.cameras)}
-        return torch.tensor([rows.get(name or "", -1) for name in cameras], dtype=torch.int64)
+        return torch.tensor(self.site.camera_indices(cameras), dtype=torch.int64)
 
     def _requests(self, tracklets: Sequence[Source]) -> Iterator[tuple[Clips, tuple[int, ...]]]:
         def clips() -> Iterator[tuple[list[Frame], int]]:

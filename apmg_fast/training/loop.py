@@ -126,13 +126,13 @@ class Run:
         return evaluate_dataset(embedder, dataset, self.job.scoring, known)
 
     def _requests(self, steps: range) -> Iterator[tuple[Clips, tuple[list[int], list[int]]]]:
-        rows: dict[str | None, int] = {camera: index for index, camera in enumerate(self.site.cameras)}
         for step in steps:
             batch = self.sampler.batch(step)
             size = len(batch) // ranks.count()
             share = batch[ranks.index() * size :][:size]
             clips = [[tracklet.path(index) for index in frames] for _, tracklet, frames in share]
-            yield clips, ([rows.get(tracklet.camera, -1) for _, tracklet, _ in share], [label for label, _, _ in batch])
+            cameras = self.site.camera_indices(tracklet.camera for _, tracklet, _ in share)
+            yield clips, (cameras, [label for label, _, _ in batch])
 
     def _check(self, readings: list[Tensor]) -> None:
         losses, spreads = torch.stack(readings).T.tolist()

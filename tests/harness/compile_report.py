@@ -88,8 +88,6 @@ def describe(kernel, dtype):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
-        "wide_loads": bool(re.search(r"ld\.global(\.\w+)*\.v4\.b32|cp\.async\.cg", ptx)),
-        "wide_stores": bool(re.search(r"st\.global(\.\w+)*\.v4\.b32", ptx)),
     }
 
 
