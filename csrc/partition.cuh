@@ -1,107 +1,111 @@
-// CAP's forward pass: a warp loads one window of 16 patches, scores and ranks them, and writes them in order.
+// CAP's forward pass: a warp loads one window in a few frames, scores and ranks its patches, and writes them in order.
 #pragma once
 
-#include "tiles.cuh"
+#include "hidden.cuh"
+#include "windows.cuh"
 
-constexpr int kMaxValues = 64;  // in a patch
-constexpr int kPixelSide = 4;   // of a patch in pixels, and of a window in patches
+constexpr int kPartitionFrames = 2;  // that share each load of the weights and the summary
+constexpr int kPartitionUnits = 64;  // in a stage
+constexpr int kPartitionBlocks = 4;  // per multiprocessor
 
-// Sorted patches are laid out (clips, length, windows, parts, paths, slots, values).
-struct RowsShape {
-  int64_t clips, length;
-  int windows, paths, slots, values;
-
-  __host__ __device__ int64_t all_windows() const { return clips * length * windows; }
-  __device__ int64_t offset(int64_t window, int slot, int path = 0) const {
-    return (window * kTile * paths + (slot / slots * paths + path) * slots + slot % slots) * values;
-  }
+template <class T>
+struct PartitionShared {
+  struct Stage {
+    UnitsTile<T, kPartitionUnits> units;
+    alignas(16) float summary[kWarps][kPartitionUnits];
+  } stages[2];
+  Tile<T, kPatches, kMaxValues> patches[kWarps][kPartitionFrames];
+  alignas(16) float scores[kWarps][kPartitionFrames][kPatches];
 };
 
-// `frame_width` is 0 for patches that are already embedded, which lie one after another.
 template <class T>
-__device__ inline void load_window(T* patches, const T* frames, int64_t window, RowsShape shape, int frame_width) {
-  constexpr int kStride = stride_for<T>(kMaxValues), kSide = kPixelSide * kPixelSide;
-  const int vectors = shape.values / kVector;
-  if (frame_width == 0) {
-    for (int i = lane_index(); i < kTile * vectors; i += kWarp) {
-      copy_vector(patches + i / vectors * kStride + i % vectors * kVector,
-                  frames + window * kTile * shape.values + i * kVector);
-    }
-    return;
-  }
-  const int across = frame_width / kSide, within = window % shape.windows;
-  const int64_t plane = static_cast<int64_t>(shape.windows) * kSide * kSide;
-  const T* corner = frames + (window - within) * kTile * shape.values +
-                    static_cast<int64_t>(within / across) * kSide * frame_width + within % across * kSide;
-  const int y = tile_row(), x = tile_column();
-#pragma unroll
-  for (int channel = 0; channel < kMaxValues / kSide; ++channel) {
-    if (channel * kSide >= shape.values) break;
-    Pack<T> pixels;  // one line of each of two neighbouring patches
-    copy_vector(pixels.at, corner + channel * plane + y * frame_width + x);
-    T* line = patches + (y / kPixelSide * kPixelSide + x / kPixelSide) * kStride + channel * kSide +
-              y % kPixelSide * kPixelSide;
-    copy_vector<kPixelSide>(line, pixels.at);
-    copy_vector<kPixelSide>(line + kStride, pixels.at + kPixelSide);
-  }
-}
+struct Partitioned {
+  T* rows;
+  int64_t* order;
+  float* scores;
+};
 
-// A patch's place in a stable descending sort with NaN first. Its two lanes each count half of the others.
-__device__ inline int rank_of(float score) {
-  const int me = tile_row();
+// The place of this lane's patch in a stable descending sort with NaN first. Its two lanes each count half the others.
+__device__ inline int rank_among(const float (&scores)[kPatches]) {
+  const int me = own_patch(), first = own_turn() * (kPatches / 2);
+  const float mine = scores[me];
+  float others[kPatches / 2];
+  load_vector(others, scores + first);
   int ahead = 0;
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) {
-    const int other = tile_column() + i;
-    const float theirs = __shfl_sync(kAllLanes, score, 2 * other);
-    const bool mine_nan = score != score, theirs_nan = theirs != theirs;
-    const bool tied = theirs == score || (mine_nan && theirs_nan);
-    ahead += theirs > score || (theirs_nan && !mine_nan) || (tied && other < me);
+  for (int i = 0; i < kPatches / 2; ++i) {
+    const float theirs = others[i];
+    const bool mine_nan = mine != mine, theirs_nan = theirs != theirs;
+    const bool tied = theirs == mine || (mine_nan && theirs_nan);
+    ahead += theirs > mine || (theirs_nan && !mine_nan) || (tied && first + i < me);
   }
   return ahead + __shfl_xor_sync(kAllLanes, ahead, 1);
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, kMinBlocks)
-    partition_kernel(const T* __restrict__ frames, const T* __restrict__ weight, const float* __restrict__ bias,
-                     const float* __restrict__ summary, T* __restrict__ rows, int64_t* __restrict__ order,
-                     float* __restrict__ scores, RowsShape shape, int hidden, int frame_width) {
-  constexpr int kStride = stride_for<T>(kMaxValues);
-  alignas(32) __shared__ T all_patches[kWarps][kTile * kStride];
-  alignas(32) __shared__ float scratch[kWarps][kTile * kScratchStride];
-  const int64_t window = static_cast<int64_t>(blockIdx.x) * kWarps + warp_index();
-  if (window >= shape.all_windows()) return;
-  T* patches = all_patches[warp_index()];
-  load_window(patches, frames, window, shape, frame_width);
+// X is the frames' type and T that of the products. A job is a (clip, group of frames, window).
+template <class T, class X>
+__global__ void __launch_bounds__(kThreads, kPartitionBlocks)
+    partition_kernel(const X* __restrict__ frames, Scoring<T> scoring, const float* __restrict__ summary,
+                     Partitioned<T> out, FramesShape shape, RowsShape sorted) {
+  auto& shared = shared_memory<PartitionShared<T>>();
+  const int warp = warp_index(), groups = ceil_div(shape.length, kPartitionFrames);
+  // Spare warps and frames repeat the last one and write nothing, since the block's barriers need them.
+  const int wanted = blockIdx.x * kWarps + warp, job = smaller(wanted, shape.clips * groups * shape.windows - 1);
+  const int within = job % shape.windows, clip = job / shape.windows / groups;
+  const int start = job / shape.windows % groups * kPartitionFrames;
+
+  const X* corner = frames + shape.offset(clip, start, within);
+  Pixels<X> pixels[kPartitionFrames];
+#pragma unroll
+  for (int t = 0; t < kPartitionFrames; ++t) {
+    pixels[t].load(corner + smaller(t, shape.length - 1 - start) * shape.frame_size(), shape);
+  }
+  summary += (static_cast<int64_t>(clip) * shape.windows + within) * scoring.hidden();
+  Pipeline pipeline(shared.stages, ceil_div(scoring.hidden(), kPartitionUnits), [&](auto& stage, int step) {
+    const int first = step * kPartitionUnits;
+    stage.units.prefetch_from(scoring, first);
+    prefetch_values(stage.summary[warp], summary + first, scoring.hidden() - first);
+  });
+#pragma unroll
+  for (int t = 0; t < kPartitionFrames; ++t) store_patch(shared.patches[warp][t].at[own_patch()], shape.values, pixels[t]);
   __syncwarp();
 
-  const int64_t clip = window / (shape.length * shape.windows);
-  summary += (clip * shape.windows + window % shape.windows) * hidden;
-  float score = 0.f;
-  for (int unit = 0; unit < hidden; unit += kTile) {
-    Product<T> product;
-    for (int k = 0; k < shape.values; k += kTile) {
-      product.template add<kPlain, kTransposed>(patches + k, kStride, weight + unit * shape.values + k, shape.values);
-    }
-    float activation[kVector], shift[kVector], compared[kVector];
-    unpack(activation, product, scratch[warp_index()]);
-    load_vector(shift, bias + unit + tile_column());
-    load_vector(compared, summary + unit + tile_column());
+  Factors<T, kRight> patches[kPartitionFrames];
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) score += relu(activation[i] + shift[i]) * compared[i];
+  for (int t = 0; t < kPartitionFrames; ++t) patches[t].load(shared.patches[warp][t], 0, shape.values);
+  float scores[kPartitionFrames][Sums::kColumns] = {};
+  for (int first = 0; first < scoring.hidden(); first += kPartitionUnits) {
+    const auto& stage = pipeline.next();
+    for (int unit = 0; job == wanted && unit < smaller(kPartitionUnits, scoring.hidden() - first); unit += kTile) {
+      const Units<T> units(stage.units, unit, shape.values);
+      const float compared[] = {stage.summary[warp][unit + Sums::row(0)], stage.summary[warp][unit + Sums::row(1)]};
+#pragma unroll
+      for (int t = 0; t < kPartitionFrames; ++t) {
+        const Sums active = units(patches[t]);
+        // An explicit fma rounds every column alike, so that equal patches tie.
+        Sums::each([&](int r, int c) { scores[t][c] = fmaf(active(r, c), compared[r], scores[t][c]); });
+      }
+    }
   }
-  score = lane_sum<2>(score);
+  if (job != wanted) return;
 
-  const int patch = tile_row(), rank = rank_of(score);
-  if (tile_column() == 0) {
-    scores[window * kTile + patch] = score;
-    order[window * kTile + rank] = patch;
-  }
-  // A patch's two lanes write neighbouring vectors, which fill whole 32-byte sectors.
-  T* ranked = rows + shape.offset(window, rank);
-  T* raster = rows + shape.offset(window, patch, shape.paths - 1);
-  for (int k = tile_column(); k < shape.values; k += kTile) {
-    copy_vector(ranked + k, patches + patch * kStride + k);
-    if (shape.paths == 2) copy_vector(raster + k, patches + patch * kStride + k);
+#pragma unroll
+  for (int t = 0; t < kPartitionFrames; ++t) {
+    if (start + t >= shape.length) break;
+#pragma unroll
+    for (int c = 0; c < Sums::kColumns; ++c) {
+      const float score = Sums::down_column(scores[t][c]);
+      if (Sums::row(0) == 0) shared.scores[warp][t][Sums::column(c)] = score;
+    }
+    __syncwarp();
+    const int64_t window = sorted.window(clip, start + t, within);
+    const int patch = own_patch(), rank = rank_among(shared.scores[warp][t]);
+    if (own_turn() == 0) {
+      out.scores[window * kPatches + patch] = shared.scores[warp][t][patch];
+      out.order[window * kPatches + rank] = patch;
+    }
+    const T* values = shared.patches[warp][t].at[patch];
+    copy_patch(out.rows + sorted.offset(window, rank), values, shape.values);
+    if (sorted.paths == 2) copy_patch(out.rows + sorted.offset(window, patch, 1), values, shape.values);
   }
 }

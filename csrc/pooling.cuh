@@ -1,9 +1,9 @@
 // Temporal cosine pooling. A block takes one token of one clip, and each thread one vector of its channels.
 #pragma once
 
-#include "tiles.cuh"
+#include "lanes.cuh"
 
-constexpr int kMaxPoolWidth = kThreads * kVector;
+static_assert(kMaxPoolWidth == kThreads * kVector);
 constexpr int kFrames = 4;  // loaded, and reduced over the block, together
 
 struct ClipShape {

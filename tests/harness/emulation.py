@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import torch
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 SANITIZERS = {
-    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "address": ["-fsanitize=address,undefined,bounds-strict", "-fno-sanitize-recover=all"],
     "thread": ["-fsanitize=thread", "-DEMULATE_WITH_THREADS", "-pthread"],
 }
 
@@ -32,9 +33,11 @@ class EmulatorError(Exception):
 
 
 class Emulators(contextlib.ExitStack):
+    """`blocks` maps each launcher's name to the number of blocks in each launch of its last call."""
+
     def __init__(self, folder, sources=CSRC):
         super().__init__()
-        self.folder, self.sources, self.processes = folder, sources, {}
+        self.folder, self.sources, self.processes, self.blocks = folder, sources, {}, {}
 
     def _build(self, sanitizer):
         program = self.folder / f"emulator-{sanitizer}"
@@ -42,6 +45,7 @@ class Emulators(contextlib.ExitStack):
             fcntl.lockf(lock, fcntl.LOCK_EX)
             if not program.exists():
                 flags = ["-std=c++20", "-O1", "-g1", "-fno-strict-aliasing", *SANITIZERS[sanitizer]]
+                flags.append("-fcf-protection=none")  # a shadow stack would not follow the fibres
                 source = HERE / "emulator" / "main.cpp"
                 subprocess.run(["g++", *flags, f"-I{self.sources}", cuda_include(), source, "-o", program], check=True)
         return program
@@ -56,37 +60,33 @@ class Emulators(contextlib.ExitStack):
             self.processes[sanitizer] = self.enter_context(process), errors
         return self.processes[sanitizer]
 
-    def _run(self, sanitizer, descending, kernel, tensors, numbers):
-        from apmg_fast.ops.extension import DTYPES
-
+    def _run(self, sanitizer, descending, name, arguments):
+        """The bytes of each tensor after the call."""
         process, errors = self._process(sanitizer)
-        words = [kernel, int(descending), len(tensors), len(numbers)]
-        for tensor in tensors:
-            assert tensor.is_contiguous() and tensor.data_ptr() % 32 == 0
-            words += [DTYPES[tensor.dtype], tensor.ndim, *tensor.shape]
-        data = b"".join(_bytes(tensor).tobytes() for tensor in tensors)
-        process.stdin.write(" ".join(map(str, words + numbers)).encode() + b"\n" + data)
+        sizes = [argument.nbytes for argument in arguments if isinstance(argument, torch.Tensor)]
+        process.stdin.write(_line(name, int(descending)) + b"".join(map(_encoded, arguments)))
         process.stdin.flush()
-        reply = process.stdout.read(len(data))
-        if len(reply) < len(data):
+        blocks, reply = process.stdout.readline(), [process.stdout.read(size) for size in sizes]
+        if list(map(len, reply)) != sizes:
             del self.processes[sanitizer]
             process.wait()
             errors.seek(0)
-            raise EmulatorError(f"{kernel}: {errors.read().decode()[:4000]}")
+            raise EmulatorError(f"{name}: {errors.read().decode()[:4000]}")
+        self.blocks[name] = list(map(int, blocks.split()))
         return reply
 
     def patch(self, monkeypatch, sanitizer="address"):
         """Under ASan each launch runs in both thread orders, which must agree bit for bit."""
         from apmg_fast.ops import extension
 
-        def launch(kernel, tensors, numbers):
-            reply = self._run(sanitizer, False, kernel, tensors, numbers)
-            if sanitizer == "address" and reply != self._run(sanitizer, True, kernel, tensors, numbers):
-                raise EmulatorError(f"{kernel}: the result depends on the order of the threads")
-            start = 0
-            for tensor in tensors:
-                _bytes(tensor)[:] = memoryview(reply)[start : start + tensor.nbytes]
-                start += tensor.nbytes
+        def launch(launcher, *arguments):
+            name = launcher.__name__
+            reply = self._run(sanitizer, False, name, arguments)
+            if sanitizer == "address" and reply != self._run(sanitizer, True, name, arguments):
+                raise EmulatorError(f"{name}: the result depends on the order of the threads")
+            tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+            for tensor, data in zip(tensors, reply, strict=True):
+                _bytes(tensor)[:] = memoryview(data)
 
         self._build(sanitizer)
         monkeypatch.setattr(extension, "_launch", launch)
@@ -95,3 +95,15 @@ class Emulators(contextlib.ExitStack):
 
 def _bytes(tensor):
     return tensor.detach().view(-1).view(torch.uint8).numpy()
+
+
+def _line(*words):
+    return " ".join(map(str, words)).encode() + b"\n"
+
+
+def _encoded(argument):
+    """An argument as emulator/main.cpp reads it."""
+    if isinstance(argument, torch.Tensor):
+        assert argument.is_contiguous() and argument.data_ptr() % 32 == 0
+        return _line(argument.dtype, argument.nbytes, argument.ndim, *argument.shape) + _bytes(argument).tobytes()
+    return _line(len(argument), *argument) if isinstance(argument, Sequence) else _line(argument)

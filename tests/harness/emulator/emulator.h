@@ -2,7 +2,8 @@
 //
 // A block's threads are fibres, or with -DEMULATE_WITH_THREADS real threads. Each warp of fibres runs as far ahead as
 // the barriers let it, in ascending or descending order, so that a missing barrier changes the result.
-// Not modelled: inline PTX, partial warp masks, the real layout of fragments, and speed.
+// Not modelled: partial warp masks, blocks that run at once, and speed. Every exchange between lanes is also a barrier
+// for their warp, which it need not be on a GPU.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -16,21 +17,30 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <span>
 #include <stdexcept>
 #include <thread>
 #include <type_traits>
 #include <vector>
 
+#include "call.h"
+#include "grid.h"
+
 #undef __shared__
 #undef __global__
 #undef __launch_bounds__
+#undef __forceinline__
 #define __shared__ static
 #define __global__
 #define __launch_bounds__(...)
+#define __forceinline__ inline
+
+// For the emulator's own busiest code, which touches none of a kernel's memory.
+#define UNWATCHED __attribute__((no_sanitize("address", "undefined", "bounds-strict", "thread")))
 
 namespace emulator {
 
-constexpr int kLanes = 32, kMaxThreads = 1024, kBlockBarrier = kMaxThreads / kLanes;
+constexpr int kLanes = 32, kMaxThreads = 512, kBlockBarrier = kMaxThreads / kLanes;
 inline bool descending = false;
 
 inline void require(bool condition, const char* message) {
@@ -40,7 +50,7 @@ inline void require(bool condition, const char* message) {
 }  // namespace emulator
 
 inline thread_local uint3 threadIdx, blockIdx;
-inline dim3 gridDim;
+inline dim3 gridDim, blockDim;
 
 namespace emulator {
 
@@ -70,63 +80,82 @@ inline void run_grid(int threads, const std::function<void()>& kernel) {
 
 #else
 
+using Registers = void* [5];
+
 struct Fibre {
-  ucontext_t context;
-  std::vector<char> stack = std::vector<char>(1 << 16);
+  ucontext_t start;
+  Registers registers;
+  bool started;
   int waiting_at;  // a barrier, kReady or kDone
+  std::vector<char> stack = std::vector<char>(1 << 16);
 };
 constexpr int kReady = -1, kDone = -2;
-inline std::vector<Fibre> fibres;
-inline ucontext_t scheduler;
+inline Fibre fibres[kMaxThreads];
+inline Registers scheduler;
 inline const std::function<void()>* running;
 inline int arrived[kBlockBarrier + 1];
 
-// A get and a set, because ASan clears a whole stack's shadow at every swapcontext.
-inline void switch_to(ucontext_t* from, ucontext_t* to) {
-  volatile bool back = false;
-  getcontext(from);
-  if (!back) back = true, setcontext(to);
+// Not swapcontext, which makes a system call, and at which ASan clears a whole stack's shadow.
+UNWATCHED __attribute__((noipa)) inline void resume(Registers& registers) { __builtin_longjmp(registers, 1); }
+
+UNWATCHED __attribute__((noipa)) inline void leave(Fibre& fibre) {
+  if (!__builtin_setjmp(fibre.registers)) resume(scheduler);
 }
 
-inline void wait_at(int barrier) {
+UNWATCHED __attribute__((noipa)) inline void enter(Fibre& fibre) {
+  if (__builtin_setjmp(scheduler)) return;
+  if (fibre.started) resume(fibre.registers);
+  fibre.started = true;
+  setcontext(&fibre.start);
+}
+
+UNWATCHED inline void wait_at(int barrier) {
   Fibre& me = fibres[threadIdx.x];
   me.waiting_at = barrier;
-  if (++arrived[barrier] == (barrier == kBlockBarrier ? static_cast<int>(fibres.size()) : kLanes)) {
+  const int first = barrier == kBlockBarrier ? 0 : barrier * kLanes;
+  const int count = barrier == kBlockBarrier ? blockDim.x : kLanes;
+  if (++arrived[barrier] == count) {
     arrived[barrier] = 0;
-    for (Fibre& fibre : fibres) fibre.waiting_at = fibre.waiting_at == barrier ? kReady : fibre.waiting_at;
+    for (int thread = first; thread < first + count; ++thread) fibres[thread].waiting_at = kReady;
   }
-  switch_to(&me.context, &scheduler);
+  leave(me);
 }
 
-inline bool run_warp(int warp) {
+UNWATCHED inline bool run_warp(int warp) {
   bool ran = false;
   for (int i = 0; i < kLanes; ++i) {
-    const unsigned thread = descending ? fibres.size() - 1 - (warp * kLanes + i) : warp * kLanes + i;
+    const unsigned thread = descending ? blockDim.x - 1 - (warp * kLanes + i) : warp * kLanes + i;
     if (fibres[thread].waiting_at != kReady) continue;
-    threadIdx = {thread, 0, 0};
-    switch_to(&scheduler, &fibres[thread].context);
+    threadIdx.x = thread;
+    enter(fibres[thread]);
     ran = true;
   }
   return ran;
 }
 
+inline void run_fibre() {
+  (*running)();
+  fibres[threadIdx.x].waiting_at = kDone;
+  resume(scheduler);
+}
+
 inline void run_grid(int threads, const std::function<void()>& kernel) {
-  fibres.resize(threads);
+  const std::span block(fibres, threads);
   running = &kernel;
   each_block([&] {
-    for (Fibre& fibre : fibres) {
-      getcontext(&fibre.context);
-      fibre.context.uc_stack = {fibre.stack.data(), 0, fibre.stack.size()};
-      fibre.context.uc_link = &scheduler;
+    for (Fibre& fibre : block) {
+      getcontext(&fibre.start);
+      fibre.start.uc_stack = {fibre.stack.data(), 0, fibre.stack.size()};
+      fibre.started = false;
       fibre.waiting_at = kReady;
-      makecontext(&fibre.context, [] { (*running)(), fibres[threadIdx.x].waiting_at = kDone; }, 0);
+      makecontext(&fibre.start, run_fibre, 0);
     }
     for (bool ran = true; ran;) {
       ran = false;
       for (int warp = 0; warp < threads / kLanes; ++warp)
         while (run_warp(warp)) ran = true;
     }
-    for (const Fibre& fibre : fibres) require(fibre.waiting_at == kDone, "not all threads reached a barrier");
+    for (const Fibre& fibre : block) require(fibre.waiting_at == kDone, "not all threads reached a barrier");
   });
 }
 
@@ -137,78 +166,67 @@ inline void run_grid(int threads, const std::function<void()>& kernel) {
 inline void __syncthreads() { emulator::wait_at(emulator::kBlockBarrier); }
 inline void __syncwarp() { emulator::wait_at(threadIdx.x / emulator::kLanes); }
 
+namespace emulator {
+
+inline int lane() { return threadIdx.x % kLanes; }
+
+// Offers a value to the warp, and returns those of its 32 lanes. Two sets of slots take turns, so one barrier is enough.
+template <class T>
+UNWATCHED const T* exchange(const T& value) {
+  static T offered[2][kMaxThreads];
+  static bool turns[kMaxThreads];
+  T* slots = offered[turns[threadIdx.x] ^= true];
+  slots[threadIdx.x] = value;
+  __syncwarp();
+  return slots + threadIdx.x / kLanes * kLanes;
+}
+
+// A cp.async that has not yet been waited for.
+struct Copy {
+  void* to;
+  char bytes[16];
+  int group;
+};
+
+struct Copies {
+  std::deque<Copy> pending;
+  int groups = 0;
+};
+inline Copies copies[kMaxThreads];
+
+constexpr int kPoison = 0xff;  // NaN in every floating-point type
+inline std::span<char> shared;
+inline std::vector<Grid> grids;  // of the launches so far
+
+}  // namespace emulator
+
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
-  static T offered[emulator::kMaxThreads];
   emulator::require(mask == 0xffffffffu && lane >= 0 && lane < emulator::kLanes, "unsupported shuffle");
-  offered[threadIdx.x] = value;
-  __syncwarp();
-  value = offered[threadIdx.x / emulator::kLanes * emulator::kLanes + lane];
-  __syncwarp();
-  return value;
+  return emulator::exchange(value)[lane];
 }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int bits) {
-  return __shfl_sync(mask, value, threadIdx.x % emulator::kLanes ^ bits);
+  return __shfl_sync(mask, value, emulator::lane() ^ bits);
 }
 
-// A lane computes 4 rows x 2 columns: on purpose not the part of the tile that the kernels give it.
-namespace nvcuda::wmma {
-
-struct matrix_a; struct matrix_b; struct accumulator; struct row_major; struct col_major;
-enum layout_t { mem_row_major };
-
-template <class Use, int M, int N, int K, class T, class Layout = void>
-struct fragment {
-  float at[4][std::is_same_v<Use, accumulator> ? 2 : 16];
-};
-
-inline int own_row(int i) { return threadIdx.x % 4 * 4 + i; }
-inline int own_column(int j) { return threadIdx.x % emulator::kLanes / 4 * 2 + j; }
-
-template <class T>
-void require_aligned(const T* tile, unsigned stride) {
-  emulator::require(reinterpret_cast<uintptr_t>(tile) % 32 == 0 && stride * sizeof(T) % 16 == 0, "misaligned wmma tile");
-}
-
-template <class Use, class T, class Layout>
-void load_matrix_sync(fragment<Use, 16, 16, 16, T, Layout>& to, const T* tile, unsigned stride) {
-  require_aligned(tile, stride);
-  constexpr bool left = std::is_same_v<Use, matrix_a>, along_rows = left == std::is_same_v<Layout, row_major>;
-  for (int i = 0; i < (left ? 4 : 2); ++i) {
-    const int own = left ? own_row(i) : own_column(i);
-    for (int k = 0; k < 16; ++k) to.at[i][k] = static_cast<float>(tile[along_rows ? own * stride + k : k * stride + own]);
-  }
-}
-
-template <class C>
-void fill_fragment(C& total, float value) {
-  for (auto& row : total.at) row[0] = row[1] = value;
-}
-
-template <class C, class A, class B>
-__attribute__((no_sanitize("address", "undefined"))) void mma_sync(C& result, const A& a, const B& b, const C& start) {
-  for (int i = 0; i < 4; ++i)
-    for (int j = 0; j < 2; ++j) {
-      float total = 0.f;
-      for (int k = 0; k < 16; ++k) total += a.at[i][k] * b.at[j][k];
-      result.at[i][j] = start.at[i][j] + total;
-    }
-}
-
-template <class C>
-void store_matrix_sync(float* tile, const C& total, unsigned stride, layout_t) {
-  require_aligned(tile, stride);
-  for (int i = 0; i < 4; ++i)
-    for (int j = 0; j < 2; ++j) tile[own_row(i) * stride + own_column(j)] = total.at[i][j];
-}
-
-}  // namespace nvcuda::wmma
-
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, int threads, void*, Arguments... arguments) {
-  emulator::require(grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536, "a grid that CUDA would refuse");
-  gridDim = grid;
-  emulator::run_grid(threads, [&] { kernel(arguments...); });
+// Dynamic shared memory is an allocation of exactly its size, which each block finds full of NaN.
+template <auto Kernel, class... Arguments>
+void launch(Stream, Grid grid, Arguments... arguments) {
+  using namespace emulator;
+  const dim3 blocks = grid.blocks;
+  require(blocks.x && blocks.y && blocks.z && blocks.y < 65536 && blocks.z < 65536, "a grid that CUDA would refuse");
+  require(grid.threads > 0 && grid.threads % kLanes == 0 && grid.threads <= kMaxThreads, "an unsupported block");
+  grids.push_back(grid);
+  gridDim = blocks;
+  blockDim = dim3(grid.threads);
+  std::vector<char> memory(grid.shared_bytes);
+  shared = memory;
+  run_grid(grid.threads, [&] {
+    if (threadIdx.x == 0 && !shared.empty()) std::memset(shared.data(), kPoison, shared.size());
+    __syncthreads();
+    Kernel(arguments...);
+    require(copies[threadIdx.x].pending.empty(), "a thread ended with a copy in flight");
+  });
 }
