@@ -6,8 +6,8 @@
 
 #include "tiles.cuh"
 
-constexpr int kChunk = 64;                  // tokens or channels in shared memory at once
-constexpr int kRowTiles = 6;                // ViT-B's 84 output rows fit one block
+constexpr int kChunk = 64;    // tokens or channels in shared memory at once
+constexpr int kRowTiles = 6;  // ViT-B's 84 output rows fit one block
 constexpr int kRows = kRowTiles * kTile;
 constexpr int kRowLanes = kChunk / kVector;  // threads that copy one row of a chunk
 constexpr int kRowStep = kThreads / kRowLanes;
@@ -239,7 +239,8 @@ __device__ inline void add_term(Product<T> (&total)[kChunk / kTile], Term<T> ter
                                 int first_token, int channel, TokensShape shape) {
   constexpr int kStride = stride_for<T>(kChunk);
   for (int first = 0; first < term.rows; first += kTermRows) {
-    stage<kTermRows>(left, term.weights + frame * term.rows * shape.padded, first, term.rows, first_token, shape.padded);
+    stage<kTermRows>(left, term.weights + frame * term.rows * shape.padded, first, term.rows, first_token,
+                     shape.padded);
     stage<kTermRows>(right, term.vectors + frame * term.rows * shape.width, first, term.rows, channel, shape.width);
     __syncthreads();
     for (int k = 0; k < kTermRows && first + k < term.rows; k += kTile) {

@@ -15,12 +15,14 @@ struct Torch {
   py::object tensor = module.attr("Tensor");
   py::object data_ptr = interned("data_ptr"), dtype = interned("dtype"), shape = interned("shape");
   std::vector<std::pair<py::object, DType>> dtypes = {
-      {module.attr("float32"), DType::kFloat},  {module.attr("bfloat16"), DType::kBFloat16},
-      {module.attr("float16"), DType::kHalf},   {module.attr("int64"), DType::kInt64},
+      {module.attr("float32"), DType::kFloat}, {module.attr("bfloat16"), DType::kBFloat16},
+      {module.attr("float16"), DType::kHalf},  {module.attr("int64"), DType::kInt64},
       {module.attr("uint8"), DType::kUInt8},
   };
 
-  static py::object interned(const char* name) { return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name)); }
+  static py::object interned(const char* name) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
+  }
 };
 const Torch* torch;  // never freed, since that would come after the interpreter's end
 

@@ -9,13 +9,13 @@
 #include <vector>
 
 // The shapes that the kernels cover. Python words the refusals.
-constexpr int kPatches = 16;          // in a window
-constexpr int kPatchRun = 4;          // a patch's width is a multiple of this
-constexpr int kTile = 16;             // and its values and the hidden units of this: the side of a product
-constexpr int kMaxValues = 64;        // in a patch
-constexpr int kWidthMultiple = 64;    // of attention's tokens
+constexpr int kPatches = 16;        // in a window
+constexpr int kPatchRun = 4;        // a patch's width is a multiple of this
+constexpr int kTile = 16;           // and its values and the hidden units of this: the side of a product
+constexpr int kMaxValues = 64;      // in a patch
+constexpr int kWidthMultiple = 64;  // of attention's tokens
 constexpr int kMaxGranularities = 8;
-constexpr int kVector = 8;            // 16 bytes of half precision; the pooled width is a multiple of this
+constexpr int kVector = 8;  // 16 bytes of half precision; the pooled width is a multiple of this
 constexpr int kMaxPoolWidth = 1024;
 
 enum class DType { kFloat, kHalf, kBFloat16, kInt64, kUInt8 };

@@ -5,6 +5,9 @@
 
 constexpr int kValueTiles = kMaxValues / kTile;
 
+// The first needs no check at run time.
+__device__ inline bool has_tile(int k, int values) { return k == 0 || k * kTile < values; }
+
 template <class T>
 struct Scoring {
   Matrix<const T> weight;  // (hidden units, values)
@@ -23,7 +26,7 @@ struct Factors {
 #pragma unroll
     for (int k = 0; k < kValueTiles; ++k) {
       // An fp32 operand is only an address, and must be a constant one to stay out of registers.
-      if (std::is_same_v<T, float> || k * kTile < values) tiles[k].template load<kAlong>(tile, first_row, k * kTile);
+      if (std::is_same_v<T, float> || has_tile(k, values)) tiles[k].template load<kAlong>(tile, first_row, k * kTile);
     }
   }
 };
@@ -33,7 +36,7 @@ __device__ inline void add_products(Sums& sums, const Factors<T, kLeft>& left, c
                                     int values) {
 #pragma unroll
   for (int k = 0; k < kValueTiles; ++k) {
-    if (k * kTile < values) sums.add(left.tiles[k], right.tiles[k]);
+    if (has_tile(k, values)) sums.add(left.tiles[k], right.tiles[k]);
   }
 }
 
@@ -63,11 +66,9 @@ class Units {
   // (unit, patch)
   __device__ Sums operator()(const Factors<T, kRight>& patches) const {
     Sums active;
+    Sums::each([&](int r, int c) { active(r, c) = bias_[r]; });
     add_products(active, weight_, patches, values_);
-    Sums::each([&](int r, int c) {
-      const float x = active(r, c) + bias_[r];
-      active(r, c) = x < 0.f ? 0.f : x;  // unlike fmaxf, this keeps NaN
-    });
+    Sums::each([&](int r, int c) { active(r, c) = relu(active(r, c)); });
     return active;
   }
 

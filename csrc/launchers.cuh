@@ -58,7 +58,8 @@ void with_product_type(const Tensor& tensor, Body body) {
 int product(std::initializer_list<int> factors) {
   int64_t total = 1;
   for (const int factor : factors) {
-    if ((total *= factor) > 1 << 30) throw std::length_error("the input needs more than 2^30 blocks; use a smaller batch");
+    if ((total *= factor) > 1 << 30)
+      throw std::length_error("the input needs more than 2^30 blocks; use a smaller batch");
   }
   return static_cast<int>(total);
 }
@@ -107,7 +108,8 @@ Scoring<T> scoring(In weight, In bias) {
 }
 
 StripesShape stripes_shape(In scores, int length, const std::vector<int>& stripes) {
-  if (stripes.empty() || stripes.size() > kMaxGranularities) throw std::length_error("too few or too many granularities");
+  if (stripes.empty() || stripes.size() > kMaxGranularities)
+    throw std::length_error("too few or too many granularities");
   StripesShape shape{};
   shape.queries = product({scores.size(0), scores.size(1)});
   shape.length = length;

@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(kThreads, kPartitionBlocks)
     prefetch_values(stage.summary[warp], summary + first, scoring.hidden() - first);
   });
 #pragma unroll
-  for (int t = 0; t < kPartitionFrames; ++t) store_patch(shared.patches[warp][t].at[own_patch()], shape.values, pixels[t]);
+  for (int t = 0; t < kPartitionFrames; ++t)
+    store_patch(shared.patches[warp][t].at[own_patch()], shape.values, pixels[t]);
   __syncwarp();
 
   Factors<T, kRight> patches[kPartitionFrames];

@@ -12,7 +12,9 @@ struct ClipShape {
 
   __device__ bool owns_channels() const { return static_cast<int>(threadIdx.x) * kVector < width; }
   // The index of this block's token at `time` in a (B, T, G) array.
-  __device__ int64_t place(int64_t time) const { return (blockIdx.x / groups * length + time) * groups + blockIdx.x % groups; }
+  __device__ int64_t place(int64_t time) const {
+    return (blockIdx.x / groups * length + time) * groups + blockIdx.x % groups;
+  }
   __device__ int64_t offset(int64_t row) const { return row * width + threadIdx.x * kVector; }
 };
 
@@ -42,7 +44,8 @@ struct Frames {
   __device__ Frames(const T* clips, int64_t start, ClipShape shape, float min_norm) {
 #pragma unroll
     for (int t = 0; t < kFrames; ++t) {
-      if (start + t < shape.length && shape.owns_channels()) load_vector(x[t], clips + shape.offset(shape.place(start + t)));
+      if (start + t < shape.length && shape.owns_channels())
+        load_vector(x[t], clips + shape.offset(shape.place(start + t)));
 #pragma unroll
       for (int i = 0; i < kVector; ++i) inverse[t] += x[t][i] * x[t][i];
     }

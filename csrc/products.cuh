@@ -31,10 +31,9 @@ struct Operand<float, S> {
 
   template <Summed Way, int Rows, int Columns>
   __device__ void load(const Tile<float, Rows, Columns>& tile, int row, int column) {
-    constexpr int kStride = sizeof(tile.at[0]) / sizeof(float);
     corner = &tile.at[row][column];
-    kept_step = Way == kAlong ? kStride : 1;
-    summed_step = Way == kAlong ? 1 : kStride;
+    kept_step = Way == kAlong ? tile.kStride : 1;
+    summed_step = Way == kAlong ? 1 : tile.kStride;
   }
   __device__ float operator()(int kept, int summed) const { return corner[kept * kept_step + summed * summed_step]; }
 };
@@ -76,7 +75,8 @@ class Sums {
   __device__ void add(const Operand<T, kLeft>& left, const Operand<T, kRight>& right) {
     if constexpr (std::is_same_v<T, float>) {
 #pragma unroll 2
-      for (int k = 0; k < kTile; ++k) each([&](int r, int c) { (*this)(r, c) += left(row(r), k) * right(column(c), k); });
+      for (int k = 0; k < kTile; ++k)
+        each([&](int r, int c) { (*this)(r, c) += left(row(r), k) * right(column(c), k); });
     } else {
       multiply_add<T>(halves_[0], left.words, right.words[0], right.words[1]);
       multiply_add<T>(halves_[1], left.words, right.words[2], right.words[3]);

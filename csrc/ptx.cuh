@@ -12,12 +12,21 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to copy 16 bytes from global to shared memory, or, unless `live`, to write zeros and read nothing.
-__device__ inline void copy_async(void* to, const void* from, bool live) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(live ? 16 : 0)
-               : "memory");
+// Unlike fmaxf this keeps NaN, and unlike a comparison it is one instruction.
+__device__ inline float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
+
+// If `wanted`, starts to copy 16 bytes from global to shared memory, or, unless `live`, to write zeros and read
+// nothing. Behind a branch instead, each copy would work out its addresses from scratch.
+__device__ inline void copy_async(void* to, const void* from, bool live, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+      :
+      : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(live ? 16 : 0), "r"(wanted ? 1 : 0)
+      : "memory");
 }
 
 // Makes a group of the copies that this thread has started since its last group.

@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int count = smaller(kGradientFrames, shape.length - start);
     const int64_t window = shape.window(pair / shape.windows, start, pair % shape.windows);
     prefetch<kThreads>(stage.patches, SortedPatches(rows, shape, window, count, shape.windows), 0, 0, count * kPatches);
-    if (warp < count) prefetch_values(stage.grad_scores[warp], grad_scores + (window + warp * shape.windows) * kPatches);
+    if (warp < count)
+      prefetch_values(stage.grad_scores[warp], grad_scores + (window + warp * shape.windows) * kPatches);
     if (warp == 0) {
       prefetch_values(stage.summary, summary + static_cast<int64_t>(pair) * hidden + block_unit, hidden - block_unit);
     }
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         const Operand<T, kLeft> left = shared.relays[warp](grad_hidden);
 #pragma unroll
         for (int k = 0; k < kValueTiles; ++k) {
-          if (k * kTile >= shape.values) break;
+          if (!has_tile(k, shape.values)) break;
           grad_weight[k].add(left, operand<kRight, kDown>(stage.patches, t * kPatches, k * kTile));
         }
       }
@@ -83,7 +84,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
     for (int r = 0; r < Sums::kRows; ++r) {
       const float total = Sums::along_row(grad_summary[r]);
-      if (busy && Sums::column(0) == 0) out.summary[static_cast<int64_t>(pair) * hidden + first_unit + Sums::row(r)] = total;
+      if (busy && Sums::column(0) == 0)
+        out.summary[static_cast<int64_t>(pair) * hidden + first_unit + Sums::row(r)] = total;
     }
   }
 

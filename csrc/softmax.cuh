@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(kMaxHeadWarps* kWarp, kMinBlocks)
   auto& shares = shared_memory<NormShares>();
   const int warps = blockDim.x / kWarp, length = shape.length, padding = shape.padded - length;
   terms += static_cast<int64_t>(blockIdx.x) * 2 * shape.padded;
-  if (static_cast<int>(threadIdx.x) < padding) terms[length + threadIdx.x] = terms[shape.padded + length + threadIdx.x] = 0.f;
+  if (static_cast<int>(threadIdx.x) < padding)
+    terms[length + threadIdx.x] = terms[shape.padded + length + threadIdx.x] = 0.f;
 
   for (int first_head = 0; first_head < shape.heads; first_head += warps) {
     // Spare warps repeat the last head and write nothing, since the block's barriers need them.

@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const bool live = job == wanted;
 
   constexpr int kInFlight = 8 / sizeof(X);  // frames, in 64 registers
-  const X* corner = frames + shape.offset(static_cast<int>(job) / shape.windows, 0, static_cast<int>(job) % shape.windows);
+  const X* corner =
+      frames + shape.offset(static_cast<int>(job) / shape.windows, 0, static_cast<int>(job) % shape.windows);
   float total[kOwnRuns][kPatchRun] = {};
   for (int start = 0; start < shape.length; start += kInFlight) {
     Pixels<X> pixels[kInFlight];

@@ -6,7 +6,8 @@
 // Rows are padded by 16 bytes, so that the eight which ldmatrix reads together fall in different banks.
 template <class T, int Rows, int Columns, int Padding = kWidest<T>>
 struct alignas(16) Tile {
-  T at[Rows][Columns + Padding];
+  static constexpr int kStride = Columns + Padding;
+  T at[Rows][kStride];
 };
 
 template <class T>
@@ -14,7 +15,9 @@ struct Matrix {
   T* data;
   int rows, columns;
 
-  __device__ T* row(int index) const { return data + static_cast<int64_t>(index) * columns; }
+  __device__ T* row(unsigned index) const {
+    return data + static_cast<uint64_t>(index) * static_cast<unsigned>(columns);
+  }
   // Matrix `index` of a batch that starts with this one.
   __device__ Matrix operator[](int64_t index) const { return {data + index * rows * columns, rows, columns}; }
 };
@@ -25,15 +28,16 @@ template <int Threads, class T, int Rows, int Columns, int Padding, class Source
 __device__ inline void prefetch(Tile<T, Rows, Columns, Padding>& to, const Source& from, int first_row,
                                 int first_column, int count = Rows) {
   constexpr int kAcross = Columns / kWidest<T>;
+  constexpr bool kWholeRows = Threads % kAcross == 0;  // then a thread stays in one column
+  const unsigned thread = threadIdx.x % Threads;       // the compiler can then drop the checks that always pass
 #pragma unroll
   for (int i = 0; i < ceil_div(Rows * kAcross, Threads); ++i) {
-    constexpr bool kWholeRows = Threads % kAcross == 0;  // then a thread stays in one column
-    const unsigned index = threadIdx.x + i * Threads;
-    const int row = kWholeRows ? threadIdx.x / kAcross + i * (Threads / kAcross) : index / kAcross;
-    const int column = (kWholeRows ? threadIdx.x : index) % kAcross * kWidest<T>;
+    const unsigned index = thread + i * Threads;
+    const int row = kWholeRows ? thread / kAcross + i * (Threads / kAcross) : index / kAcross;
+    const int column = (kWholeRows ? thread : index) % kAcross * kWidest<T>;
     const bool live = first_row + row < from.rows && first_column + column < from.columns;
-    const T* source = from.row(live ? first_row + row : 0) + (live ? first_column + column : 0);
-    if (row < smaller(count, Rows)) copy_async(&to.at[row][column], source, live);
+    copy_async(to.at[0] + row * to.kStride + column, from.row(first_row + row) + (first_column + column), live,
+               row < smaller(count, Rows));
   }
 }
 

@@ -29,7 +29,9 @@ struct DotsShared {
 struct TokenSpan {
   int frame, first, end;
 
-  __host__ __device__ static int per_frame(int padded) { return padded <= kTile ? 1 : ceil_div(padded - kTile, kDotsTokens); }
+  __host__ __device__ static int per_frame(int padded) {
+    return padded <= kTile ? 1 : ceil_div(padded - kTile, kDotsTokens);
+  }
   __device__ explicit TokenSpan(int padded) {
     const int count = per_frame(padded), index = blockIdx.x % count;
     frame = blockIdx.x / count;
@@ -60,7 +62,8 @@ __device__ __forceinline__ void span_dots(Matrix<const T> tokens, Matrix<const T
     const int rows = vectors.rows - first_row;
     __syncthreads();  // the stages are free, and tokens that the block has just written are visible
     Pipeline pipeline(shared.stages, tokens.columns / kChannels, [&](auto& stage, int step) {
-      prefetch<kDotsThreads>(stage.tokens, tokens, span.first, step * kChannels, smaller(span.end, length) - span.first);
+      prefetch<kDotsThreads>(stage.tokens, tokens, span.first, step * kChannels,
+                             smaller(span.end, length) - span.first);
       prefetch<kDotsThreads>(stage.vectors, vectors, first_row, step * kChannels, rows);
     });
     Sums sums[kDotsOwnTiles], remainder;
@@ -81,7 +84,8 @@ __device__ __forceinline__ void span_dots(Matrix<const T> tokens, Matrix<const T
         for (int k = 0; k < kDepth; ++k) sums[i].add(left[k], right[k]);
         if (!has_remainder || i != across) continue;
 #pragma unroll
-        for (int k = 0; k < kDepth; ++k) remainder.add(left[k], operand<kRight, kAlong>(stage.tokens, kDotsTokens, k * kTile));
+        for (int k = 0; k < kDepth; ++k)
+          remainder.add(left[k], operand<kRight, kAlong>(stage.tokens, kDotsTokens, k * kTile));
       }
     }
 #pragma unroll

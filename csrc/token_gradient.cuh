@@ -34,7 +34,7 @@ struct Stacked {
       : top(top), bottom(bottom), rows(top.rows + bottom.rows), columns(top.columns) {}
   __device__ const T* row(int index) const {
     const bool above = index < top.rows;
-    return Matrix<const T>{above ? top.data : bottom.data, rows, columns}.row(above ? index : index - top.rows);
+    return Matrix<const T>{above ? top.data : bottom.data, rows, columns}.row(index - (above ? 0 : top.rows));
   }
 };
 
@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
 #pragma unroll
-      for (int r = 0; r < Sums::kRows; ++r) scale[i][r] = scales[smaller(first + i * kTile + Sums::row(r), tokens.rows)];
+      for (int r = 0; r < Sums::kRows; ++r)
+        scale[i][r] = scales[smaller(first + i * kTile + Sums::row(r), tokens.rows)];
     }
 
     Sums of_tokens[kTokenTiles][kBackwardTilesAcross];
@@ -113,9 +114,10 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
       Operand<T, kRight> right[kBackwardTilesAcross];
       const auto load_right = [&](const auto& tile, int row) {
 #pragma unroll
-        for (int j = 0; j < kBackwardTilesAcross; ++j) right[j] = operand<kRight, kDown>(tile, row, own_channel + j * kTile);
+        for (int j = 0; j < kBackwardTilesAcross; ++j)
+          right[j] = operand<kRight, kDown>(tile, row, own_channel + j * kTile);
       };
-      const auto add = [&](Sums (&sums)[kBackwardTilesAcross], const Operand<T, kLeft>& left) {
+      const auto add = [&](Sums(&sums)[kBackwardTilesAcross], const Operand<T, kLeft>& left) {
 #pragma unroll
         for (int j = 0; j < kBackwardTilesAcross; ++j) sums[j].add(left, right[j]);
       };

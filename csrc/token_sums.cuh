@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kSumsThreads, sizeof(T) == 2 ? 2 : 1)
       if (!busy || first + k >= tokens.rows) break;
       Operand<T, kRight> right[kSumsTilesAcross];
 #pragma unroll
-      for (int j = 0; j < kSumsTilesAcross; ++j) right[j] = operand<kRight, kDown>(stage.tokens, k, own_channel + j * kTile);
+      for (int j = 0; j < kSumsTilesAcross; ++j)
+        right[j] = operand<kRight, kDown>(stage.tokens, k, own_channel + j * kTile);
 #pragma unroll
       for (int i = 0; i < kSumsTilesDown; ++i) {
         if (own_row(i) >= rows) break;

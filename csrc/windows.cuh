@@ -95,7 +95,11 @@ struct SortedPatches {
   int apart, rows, columns;
 
   __device__ SortedPatches(const T* data, RowsShape shape, int64_t first_window, int count, int apart)
-      : data(data), shape(shape), first_window(first_window), apart(apart), rows(count * kPatches),
+      : data(data),
+        shape(shape),
+        first_window(first_window),
+        apart(apart),
+        rows(count * kPatches),
         columns(shape.values) {}
   __device__ const T* row(unsigned index) const {
     return data + shape.offset(first_window + index / kPatches * apart, index % kPatches);

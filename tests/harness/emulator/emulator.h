@@ -170,7 +170,8 @@ namespace emulator {
 
 inline int lane() { return threadIdx.x % kLanes; }
 
-// Offers a value to the warp, and returns those of its 32 lanes. Two sets of slots take turns, so one barrier is enough.
+// Offers a value to the warp, and returns those of its 32 lanes. Two sets of slots take turns, so one barrier is
+// enough.
 template <class T>
 UNWATCHED const T* exchange(const T& value) {
   static T offered[2][kMaxThreads];

@@ -55,10 +55,10 @@ std::function<void()> served(void (*launcher)(Stream, Parameters...)) {
 #define SERVED(launcher) {#launcher, served(launcher)}
 
 const std::map<std::string, std::function<void()>> kLaunchers = {
-    SERVED(summarise),      SERVED(partition),      SERVED(softsort_gradient),
-    SERVED(score_gradient), SERVED(score_tokens),   SERVED(stripe_softmax),
-    SERVED(token_sums),     SERVED(token_dots),     SERVED(stripe_softmax_gradient),
-    SERVED(token_gradient), SERVED(cosine_pool),    SERVED(cosine_pool_gradient),
+    SERVED(summarise),      SERVED(partition),    SERVED(softsort_gradient),
+    SERVED(score_gradient), SERVED(score_tokens), SERVED(stripe_softmax),
+    SERVED(token_sums),     SERVED(token_dots),   SERVED(stripe_softmax_gradient),
+    SERVED(token_gradient), SERVED(cosine_pool),  SERVED(cosine_pool_gradient),
 };
 
 }  // namespace

@@ -25,10 +25,13 @@ Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(emulator::shared.data());
 }
 
+inline float relu(float x) { return x < 0.f ? 0.f : x; }
+
 // A real copy lands at any time between its start and its wait. This one spoils its target at the start, and fills it
 // at the wait, so that both a reader of the old data and an early reader of the new get NaN.
-inline void copy_async(void* to, const void* from, bool live) {
+inline void copy_async(void* to, const void* from, bool live, bool wanted = true) {
   using namespace emulator;
+  if (!wanted) return;
   require_shared_vector(to);
   require(reinterpret_cast<uintptr_t>(from) % 16 == 0, "a misaligned source of cp.async");
   Copies& own = copies[threadIdx.x];
