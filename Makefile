@@ -31,7 +31,7 @@ gpu-check:
 	PYTHONPATH=.:kernels $(PYTHON) -m bench.gpu_check $(ARGS)
 
 gpu-sweep:
-	PYTHONPATH=.:kernels $(PYTHON) -m bench.sweep
+	PYTHONPATH=.:kernels $(PYTHON) -m bench.gpu_check sweep
 
 $(BIN)/python:
 	python3 -m venv $(VENV)

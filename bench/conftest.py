@@ -1,11 +1,15 @@
 import pytest
 import torch
 
+from bench import report
 from bench.measure import DEVICE, Measure
+
+ROWS = pytest.StashKey()
 
 
 def pytest_addoption(parser):
     parser.addoption("--smoke", action="store_true", help="tiny sizes and no compiler: checks the code, times nothing")
+    parser.addoption("--variants", nargs="+", help="of a case whose variants take turns, only these")
 
 
 @pytest.fixture
@@ -19,7 +23,15 @@ def clips(request):
 
 
 @pytest.fixture
-def measure(benchmark, smoke):
+def measure(benchmark, smoke, request):
     torch.manual_seed(0)
     torch.compiler.reset()
-    return Measure(benchmark, smoke)
+    torch._dynamo.config.recompile_limit = 64  # the variants of a case share their code
+    measure = Measure(benchmark, smoke, request.config.getoption("--variants"))
+    yield measure
+    request.config.stash.setdefault(ROWS, []).extend(measure.rows)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for line in report.every_row(config.stash.get(ROWS, [])):
+        terminalreporter.write_line(line)

@@ -1,173 +1,201 @@
-"""Build, test and benchmark on a GPU, offline and within eight minutes, and write one JSON file.
+"""Check and time the package on a GPU, offline, in stages that each end within eight minutes.
 
-Every step is a process of its own, so that a kernel that poisons the CUDA context or hangs stops nothing
-else. With no GPU the same steps run on tiny inputs, which only shows that they work.
+After every step it rewrites one JSON file and one archive of logs. With no GPU the stages run on tiny inputs,
+which only shows that they work.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import re
-import shutil
-import signal
-import subprocess
 import sys
+import tarfile
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from pathlib import Path
 
 import torch
 
-from bench import results
+from bench import report, results
+from bench.steps import ROOT, Step, Steps
 
-ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
-TESTS = ["tests/ops", "tests/models/test_modules.py", "tests/training/test_runs.py"]
-# In order of importance: what the time limit cuts off comes last.
-BENCHMARKS = {
-    "triton": ["bench/test_ops.py", "-k", "triton and training"],
-    "cuda": ["bench/test_ops.py", "-k", "cuda and training"],
-    "baselines": ["bench/test_ops.py", "-k", "not triton and not cuda and not forward"],
-    "model": ["bench/test_model.py", "-k", "not compiled"],
-    "model-compiled": ["bench/test_model.py", "-k", "compiled and 8clips"],
-    "forward": ["bench/test_ops.py", "-k", "forward"],
-    "trainer": ["bench/test_pipeline.py", "-k", "trainer"],
-    "model-compiled-32": ["bench/test_model.py", "-k", "compiled and 32clips"],
-}
+PYTHON = sys.executable
+PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
+TESTS = [
+    "tests/ops",
+    "tests/models/test_modules.py",
+    "tests/models/test_head.py",
+    "tests/models/test_fast_blocks.py",
+    "tests/test_on_gpu.py",
+]
+# The caching allocator would hide a stray access inside its own large blocks.
+UNCACHED = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
+# Each process that fills the compiler's caches would start a pool of compilers as large as the machine.
+FEW_COMPILERS = (("TORCHINDUCTOR_COMPILE_THREADS", "4"), ("OMP_NUM_THREADS", "1"))
+OUR_KERNELS = (
+    "partition|summarise|softsort|score_|token_|stripe_softmax|cosine_pool|add_norm|packed_attention|gelu_product"
+)
 
 
-class Steps:
-    def __init__(self, seconds, logs):
-        self.deadline, self.logs, self.records = time.monotonic() + seconds, logs, {}
-        paths = {
-            "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}",
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        }
-        self.environment = os.environ | paths
-
-    def run(self, name, command, limit, **variables):
-        start, log = time.monotonic(), self.logs / f"{name}.log"
-        limit = min(limit, self.deadline - start - 6)
-        if limit <= 0 or not shutil.which(command[0]):
-            self.records[name] = {"status": "out of time" if limit <= 0 else "tool missing"}
-            return
-        with log.open("w") as file:
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=self.environment | variables, stdout=file, stderr=file, start_new_session=True
-            )
-        try:
-            status = "passed" if process.wait(limit) == 0 else "failed"
-        except subprocess.TimeoutExpired:
-            status = "out of time"
-            process.send_signal(signal.SIGINT)  # pytest then still writes what it has measured
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        lines = log.read_text(errors="replace").replace(str(ROOT), ".").splitlines()
-        summary = [
-            line[:200] for line in lines if re.match(r"FAILED|ERROR |\d+ (passed|failed)|=+ ERROR SUMMARY", line)
-        ]
-        self.records[name] = {"status": status, "seconds": round(time.monotonic() - start), "summary": summary[-20:]}
-        print(f"{name}: {status}", *summary[-20:], sep="\n  ", flush=True)
+def build(scratch):
+    command = [PYTHON, "setup.py", "build_ext", "--build-temp", scratch, "--build-lib", scratch]
+    architecture = "{}.{}".format(*torch.cuda.get_device_capability()) if ON_GPU else "9.0"
+    return Step("build", command + ["--inplace"] * ON_GPU, 150, (("TORCH_CUDA_ARCH_LIST", architecture),))
 
 
-def checks():
-    """Steps that are not timed, and so can share the machine."""
-    steps = {"doctor": [sys.executable, "-m", "apmg_fast", "doctor"]}
+def doctor():
+    """It also leaves the verdicts that `auto` measures, while the card is otherwise idle."""
+    return Step("doctor", [PYTHON, "-m", "apmg_fast", "doctor", "--json"], 120)
+
+
+def timed(name, scratch, *arguments):
+    smoke = [] if ON_GPU else ["--smoke"]
+    return Step(f"time-{name}", [*PYTEST, *arguments, *smoke, f"--benchmark-json={scratch}/{name}.bench"], 200)
+
+
+def warming(test, chosen, *variants):
+    """Fills the compiler's caches beside other such steps, so that the timed one hardly compiles."""
+    command = [*PYTEST, "--benchmark-disable", test, "-k", chosen, "--variants", *variants]
+    return Step("-".join(["warm", *re.findall(r"\w+", chosen), *variants]), command, 200, FEW_COMPILERS, needed=False)
+
+
+def right(steps, scratch):
+    """Do the kernels and the trainer give the right results?"""
     if not ON_GPU:
-        return steps | {"tests": [*PYTEST, "tests/ops/test_accuracy.py", "-k", "matches_reference and triton and fp16"]}
-    for name, chosen in [("triton", "triton"), ("cuda", "cuda and not triton"), ("others", "not triton and not cuda")]:
-        steps[f"tests-{name}"] = [*PYTEST, "-n", "3", *TESTS, "-k", f"({chosen}) and not k3"]
-    sanitized = [*PYTEST, "tests/ops/test_accuracy.py", "-k", "matches_reference and cuda and bf16"]
-    for tool in ("memcheck", "racecheck"):
-        only_ours = ["--kernel-name", "regex=(partition|softsort|score_gradient|token_|stripe_softmax|cosine_pool)"]
-        steps[f"sanitizer-{tool}"] = [
-            "compute-sanitizer",
-            "--tool",
-            tool,
-            "--error-exitcode",
-            "1",
-            *only_ours,
-            *sanitized,
-        ]
-    # Fills the compiler's caches on all cores, so that the timed steps hardly compile.
-    steps["warm-up"] = [
+        return steps.run(
+            Step("tests", [*PYTEST, "tests/ops/test_accuracy.py", "-k", "matches_reference and triton and fp16"], 100)
+        )
+    steps.run(
+        Step("tests", [*PYTEST, "-n", "12", "--dist", "worksteal", *TESTS, "-m", "not large"], 280, FEW_COMPILERS)
+    )
+    sanitized = [
         *PYTEST,
-        "-n",
-        "6",
-        "--benchmark-disable",
-        "bench/test_model.py",
-        "bench/test_ops.py",
+        "tests/ops/test_accuracy.py",
+        "tests/models/test_fast_blocks.py",
+        "-m",
+        "sanitized",
         "-k",
-        "compiled and (8clips or test_ops)",
+        "not torch",
     ]
-    return steps
+    checks = [
+        Step(tool, ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex=({OUR_KERNELS})", *sanitized], 120, UNCACHED)
+        for tool in ("memcheck", "racecheck")
+    ]  # fmt: skip
+    steps.together([*checks, Step("large-tests", [*PYTEST, *TESTS, "-m", "large"], 120)], 3)
 
 
-def main():
+def model(steps, scratch):
+    """How fast is the whole model?"""
+    test = "bench/test_model.py"
+    if ON_GPU:
+        variants = ["reference-compiled", "samelayers-compiled", "default-compiled"]
+        warm = [
+            warming(test, f"{kind} and 8clips", variant) for kind in ("training", "embedding") for variant in variants
+        ]
+        steps.together([*warm, *(warming(test, other, variants[0]) for other in ("32clips", "1clips"))], 8)
+    steps.run(timed("model", scratch, test, "-k", "8clips"))
+    steps.run(timed("other-models", scratch, test, "bench/test_pipeline.py::test_trainer", "-k", "not 8clips"))
+
+
+def ops(steps, scratch):
+    """How fast is each op?"""
+    test = "bench/test_ops.py"
+    if ON_GPU:
+        variants = ["reference-compiled", "classtoken-compiled", "torch-compiled", "auto-compiled"]
+        warm = [warming(test, f"head and {load}", *variants) for load in ("8clips-training", "32clips", "forward")]
+        warm += [
+            warming(test, f"{op} and {clips}", *variants)
+            for op in ("paper", "default")
+            for clips in ("8clips", "32clips")
+        ]
+        steps.together([*warm, warming(test, "attention or pooling", *variants)], 8)
+    steps.run(timed("ops", scratch, test))
+
+
+def sweep(steps, scratch):
+    """Would other tile sizes be faster?"""
+    variables = (("OMP_NUM_THREADS", "1"),) if ON_GPU else (("TRITON_INTERPRET", "1"),)
+    steps.run(Step("sweep", [PYTHON, "-m", "bench.sweep", f"{scratch}/sweep.json"], 400, variables))
+
+
+STAGES = {stage.__name__: stage for stage in (right, model, ops, sweep)}
+MAIN_CASES = {"model": "APMG training step, 8 clips", "ops": "MG head, forward + backward, 8 clips"}
+
+
+class Record:
+    """The results file. A stage replaces its own part, and keeps the others' from earlier runs on this card."""
+
+    def __init__(self, out, scratch):
+        name = re.sub(r"\W+", "-", torch.cuda.get_device_name()).lower() if ON_GPU else "smoke"
+        self.paths = [folder / f"{name}.json" for folder in ([results.FOLDER, out] if ON_GPU else [out])]
+        self.archive, self.scratch, self.lock = out / "logs.tar.gz", scratch, threading.Lock()
+        self.earlier, self.header = results.read(self.paths[0]), results.header()
+        self.stage, self.steps, self.benchmarks, self.tiles = "setup", [], [], []
+
+    def add(self, step):
+        with self.lock:
+            self.steps.append({"stage": self.stage, **step})
+            print(f"{step['step']}: {step['status']} in {step['seconds']} s", *step["summary"], sep="\n  ", flush=True)
+            self.benchmarks = results.condense(sorted(self.scratch.glob("*.bench")))
+            self.tiles = report.best_tiles(results.read(self.scratch / "sweep.json"))
+            stages = {step["stage"] for step in self.steps}
+            record = self.header | {
+                "steps": [step for step in [*(old for old in self.earlier.get("steps", []) if old["stage"] not in stages), *self.steps] if step["needed"]],
+                "benchmarks": results.merged(self.earlier.get("benchmarks", []), self.benchmarks),
+                "verdicts": self._verdicts() or self.earlier.get("verdicts", []),
+                "tiles": self.tiles or self.earlier.get("tiles", []),
+            }  # fmt: skip
+            for path in self.paths:
+                results.write(path, record)
+            with tarfile.open(self.archive, "w:gz") as archive:
+                for log in [*self.scratch.glob("*.log"), *self.scratch.glob("sweep.json")]:
+                    archive.add(log, log.name)
+
+    def _verdicts(self):
+        """Those of `doctor`, which had the card to itself."""
+        log = self.scratch / "doctor.log"
+        found = log.exists() and re.search(r"^\{.*^\}", log.read_text(), re.MULTILINE | re.DOTALL)
+        return json.loads(found[0])["verdicts"] if found else []
+
+    def shortfalls(self, stages):
+        cases = {row["case"] for row in self.benchmarks}
+        yield from (f"{s['step']}: {s['status']}" for s in self.steps if s["needed"] and s["status"] != "passed")
+        yield from (f"no figure for {MAIN_CASES[s]}" for s in stages if s in MAIN_CASES and MAIN_CASES[s] not in cases)
+        if "sweep" in stages and not self.tiles:
+            yield "the sweep timed nothing"
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)}; by default all")
     parser.add_argument(
         "--out",
         type=Path,
-        default=Path(os.environ.get("OUT") or ROOT / "build" / "gpu-check"),
-        help="for the logs and a copy of the results",
+        default=os.environ.get("OUT") or ROOT / "build" / "gpu-check",
+        help="for the logs and the results",
     )
-    parser.add_argument("--seconds", type=float, default=465, help="the time limit")
-    parser.add_argument("--only", nargs="+", default=[], help="run only the steps whose names start with these")
-    options = parser.parse_args()
+    parser.add_argument("--seconds", type=float, default=465, help="each stage's time limit")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.stages) - set(STAGES):
+        parser.error(f"no stage is called {', '.join(unknown)}")
+    stages = [name for name in STAGES if name in (options.stages or STAGES)]
     options.out.mkdir(parents=True, exist_ok=True)
-    steps = Steps(options.seconds, options.out)
-
-    def wanted(name):
-        return not options.only or name.startswith(tuple(options.only))
-
     with tempfile.TemporaryDirectory() as scratch:
-        build = [sys.executable, "setup.py", "build_ext", "--build-temp", scratch, "--build-lib", scratch]
-        steps.run(
-            "build",
-            [*build, "--inplace"] if ON_GPU else build,
-            120,
-            **({} if ON_GPU else {"TORCH_CUDA_ARCH_LIST": "9.0"}),
-        )
-
-        def check(name, command):
-            # The caching allocator would hide a stray access inside its own large blocks.
-            variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name.startswith("sanitizer") else {}
-            steps.run(name, command, 170, **variables)
-
-        with ThreadPoolExecutor(16) as pool:
-            for running in [pool.submit(check, *step) for step in checks().items() if wanted(step[0])]:
-                running.result()
-        if ON_GPU and wanted("tests-k3"):
-            steps.run("tests-k3", [*PYTEST, "tests/ops", "-k", "k3"], 40)
-        smoke = [
-            "bench/test_ops.py",
-            "bench/test_model.py",
-            "bench/test_pipeline.py",
-            "--smoke",
-            "-k",
-            "not compiled or pooling",
-        ]
-        for name, arguments in (BENCHMARKS if ON_GPU else {"smoke": smoke}).items():
-            if wanted(f"bench-{name}"):
-                steps.run(f"bench-{name}", [*PYTEST, *arguments, f"--benchmark-json={scratch}/{name}.json"], 150)
-        measured = results.condense(sorted(Path(scratch).glob("*.json")))
-
-    name = re.sub(r"\W+", "-", torch.cuda.get_device_name()).lower() if ON_GPU else "smoke"
-    path = options.out / f"{name}.json"
-    results.write(path, measured, steps=steps.records)
-    if ON_GPU and not options.only:
-        shutil.copy(path, results.FOLDER)
-    print(json.dumps({name: record["status"] for name, record in steps.records.items()}, indent=1), f"\nWrote {path}")
-    # Benchmarks may be cut short by the time limit; checks must finish. The warm-up only fills caches.
-    excused = {"bench": ("out of time",), "warm": ("out of time", "failed"), "sanitizer": ("tool missing",)}
-    return int(
-        any(r["status"] not in ("passed", *excused.get(n.partition("-")[0], ())) for n, r in steps.records.items())
-    )
+        # Verdicts that were timed beside other steps must not outlive the check.
+        os.environ["XDG_CACHE_HOME"] = scratch
+        record = Record(options.out, Path(scratch))
+        steps = Steps(options.seconds, Path(scratch), record.add)
+        compiling = Step("compile", [PYTHON, "-m", "bench.compiling"], 100, needed=False)
+        steps.together([build(scratch), *[compiling] * ON_GPU], 2)
+        steps.run(doctor())
+        for record.stage in stages:
+            STAGES[record.stage](steps, scratch)
+            steps = Steps(options.seconds, Path(scratch), record.add)
+    shortfalls = list(record.shortfalls(stages))
+    print(f"\nWrote {record.paths[-1]} and {record.archive}\n")
+    print(*report.tile_lines(record.tiles), *report.every_row(record.benchmarks), *shortfalls, sep="\n")
+    return int(bool(shortfalls))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def occlusion(embedder, tracklets):
     for name, cover in covers.items():
         covered = clips.copy()
         covered[:, 1, -third:] = cover
-        video = embedder.normalise(torch.from_numpy(covered).to(embedder.device))
+        video = torch.from_numpy(covered).to(embedder.device).movedim(-1, 2)
         legs = embedder.model.explain(video).frame_weights[:, 1, -2:].mean(1)
         print(f"{name}: {legs.mean():.3f} +- {legs.std() / len(legs) ** 0.5:.3f}")
 

@@ -30,6 +30,29 @@ def fastest(rows, kinds):
     return min((row for row in rows if row["variant"].startswith(kinds)), key=lambda row: row["seconds"], default=None)
 
 
+def every_row(rows):
+    for case, own in by_case(rows).items():
+        yield f"{case}: " + ", ".join(f"{row['variant']} {duration(row['seconds'])}" for row in own)
+
+
+def best_tiles(rows):
+    """For each kernel of a sweep: the shipped tile, the three fastest, and any that were wrong."""
+    kernels = {}
+    for row in rows:
+        kernels.setdefault(row["kernel"], []).append(row)
+    kept = []
+    for own in kernels.values():
+        fastest = sorted((row for row in own[1:] if "microseconds" in row), key=lambda row: row["microseconds"])[:3]
+        kept += [own[0], *fastest, *(row for row in own[1:] if row.get("fault", "too large") != "too large")]
+    return kept
+
+
+def tile_lines(rows):
+    for kernel in dict.fromkeys(row["kernel"] for row in rows):
+        own = [f"{row['tiles']} {row.get('microseconds', row.get('fault'))}" for row in rows if row["kernel"] == kernel]
+        yield f"{kernel}, in microseconds, the shipped tile first: {', '.join(own)}"
+
+
 def tables(cases):
     yield "| Case | Variant | Median | Range | Speed-up | Peak MB | Kept MB |"
     yield "|---|---|--:|--:|--:|--:|--:|"

@@ -13,25 +13,48 @@ def condense(paths):
     rows = []
     for path in paths:
         for entry in json.loads(path.read_text() or "{}").get("benchmarks", []):
-            facts = dict(entry["extra_info"])
-            calls, stats = facts.pop("calls"), entry["stats"]
-            times = {
-                name: float(f"{stats[key] / calls:.4g}")
-                for name, key in [("seconds", "median"), ("min", "min"), ("max", "max")]
-            }
-            rows.append({**facts, **times, "rounds": stats["rounds"]})
+            facts, stats = entry["extra_info"], entry["stats"]
+            own = {**facts, "seconds": stats["median"], **{key: stats[key] for key in ("min", "max", "rounds")}}
+            for row in facts.get("variants", [own]):
+                rows.append(row | {key: float(f"{row[key]:.4g}") for key in ("seconds", "min", "max")})
     return rows
 
 
-def write(path, benchmarks, **sections):
+def merged(old, new):
+    """`old` rows, with the cases in `new` replaced."""
+    cases = {row["case"] for row in new}
+    return [*(row for row in old if row["case"] not in cases), *new]
+
+
+def header():
     from apmg_fast.ops.diagnosis import machine
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown")
-    header = {"date": datetime.date.today().isoformat(), "cpu": cpu, "cores": len(os.sched_getaffinity(0)), **machine()}
+    return {"date": datetime.date.today().isoformat(), "cpu": cpu, "cores": len(os.sched_getaffinity(0)), **machine()}
+
+
+def read(path):
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def write(path, record):
+    """One line for each row, so that a change to one figure is a change to one line."""
+
+    def lines(value):
+        if not isinstance(value, list):
+            return json.dumps(value)
+        return "[\n" + ",\n".join(f"  {json.dumps(row)}" for row in value) + "\n ]"
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({**header, **sections, "benchmarks": benchmarks}, indent=1) + "\n")
+    path.write_text("{\n" + ",\n".join(f' "{key}": {lines(value)}' for key, value in record.items()) + "\n}\n")
+
+
+def main(path, *raw):
+    """Put pytest-benchmark's files into a results file, in place of its rows for the same cases."""
+    rows = merged(read(path).get("benchmarks", []), condense(raw))
+    write(path, header() | {"benchmarks": rows})
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), condense(map(Path, sys.argv[2:])))
+    main(*map(Path, sys.argv[1:]))

@@ -1,84 +1,124 @@
-"""Time each Triton kernel's other tile sizes at the paper's shape in bf16, and print the best.
+"""Time other tile sizes for each Triton kernel at ViT-B's shape in bf16: python -m bench.sweep RESULT.json
 
-The winners go into HALF in kernels/apmg_kernels/launch.py. Under TRITON_INTERPRET=1 it tries two tiles on a
-tiny input, which checks only that they give the same result.
+The winners go into kernels/apmg_kernels/launch.py. A tile counts only if its binary has no hazard and gives the same
+result. Under TRITON_INTERPRET=1 it tries two tiles on a tiny input, which checks only that they agree.
 """
 
+import contextlib
 import itertools
-import time
+import json
+import sys
+from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
 
 import apmg_kernels
-from apmg_fast import nn, ops
-from apmg_kernels.launch import HALF, Tiles
-from bench.measure import DEVICE, ON_GPU
+from apmg_fast.ops.record import OPS
+from apmg_fast.ops.trial import Trial
+from apmg_kernels.launch import FLOAT, HALF, Tiles
+from bench.compiling import compile_instead_of_launching, compilers, describe, has_halves
 
-SECONDS_PER_KERNEL = 80
+INTERPRETED = triton.knobs.runtime.interpret
+TRIES = 2 if INTERPRETED else 28
+SMALL = {"height": 16, "length": 17, "hidden": 16, "heads": 1}
 
 
-def recorded_calls():
-    """The arguments of each tunable launch in a training step."""
-    calls, originals = {name: [] for name in HALF}, {name: getattr(apmg_kernels, name) for name in HALF}
+def recorded_calls(device):
+    """The arguments of each launch with tiles, by the launcher's name and whether it computes in 16 bits."""
+    calls = {}
 
-    def recording(name):
-        return lambda *arguments: (calls[name].append(arguments), originals[name](*arguments))
+    def recording(name, launcher):
+        return lambda *arguments: (calls.setdefault((name, has_halves(arguments)), arguments), launcher(*arguments))
 
-    for name in HALF:
-        setattr(apmg_kernels, name, recording(name))
-    clips, length, size, width = (32, 8, (256, 128), 768) if ON_GPU else (1, 2, (32, 16), 64)
-    with torch.autocast(DEVICE.type, torch.bfloat16 if ON_GPU else torch.float16):
-        tokens = nn.CAPEmbed(width, backend="triton").to(DEVICE)(torch.randn(clips, length, 3, *size, device=DEVICE))
-        tokens = tokens.flatten(0, 1).float()
-        queries = torch.randn(len(tokens), 3, 12, width, device=DEVICE) * width**-0.5
-        out = ops.grouped_attention(
-            torch.cat([tokens[:, :1], tokens], 1), queries, stripes=(1, 2, 4), eps=1e-6, backend="triton"
-        )
-    out.backward(torch.randn_like(out))
-    for name, original in originals.items():
-        setattr(apmg_kernels, name, original)
+    with mock.patch.multiple(apmg_kernels, **{n: recording(n, getattr(apmg_kernels, n)) for n in HALF | FLOAT}):
+        for op in OPS.values():
+            call = op.example_call(device, torch.float16 if INTERPRETED else torch.bfloat16)
+            small = {name: size for name, size in SMALL.items() if INTERPRETED and name in call.sizes._fields}
+            Trial(call._replace(sizes=call.sizes._replace(**small))).results("triton")
     return calls
 
 
-def neighbours(tiles):
-    """`tiles` first, then those that differ from it in one field, in two, and so on."""
-    choices = [(32, 64, 128), (32, 64, 128, 256), (16, 32, 64, 128), (4, 8), (1, 2, 3, 4)]
-    every = (Tiles(*values) for values in itertools.product(*choices))
-    return sorted(every, key=lambda other: sum(a != b for a, b in zip(other, tiles, strict=True)))
+def neighbours(name, half):
+    """The shipped tiles; then those that differ from the first in one field, in two, and so on."""
+    shipped = HALF[name] if half else (FLOAT[name],)
+    first, least = shipped[0], {"add_norm": 1, "add_norm_gradient": 1}.get(name, 64 if "gelu" in name else 16)
+    sides = [
+        [first.outer, *(size for size in (first.outer * 2, first.outer // 2) if size >= least)],
+        *(
+            [size] if size in (0, 1024) else [size, size * 2, max(16, size // 2)]
+            for size in (first.across, first.inner)
+        ),
+    ]
+    every = itertools.product(
+        *sides, (first.warps, 12 - first.warps), (first.stages, first.stages + 1, max(1, first.stages - 1))
+    )
+    others = sorted(map(Tiles._make, every), key=lambda other: sum(a != b for a, b in zip(other, first, strict=True)))
+    return list(dict.fromkeys([*shipped, *others]))[:TRIES]
 
 
-def sweep(name, calls):
-    def launch():
-        for arguments in calls:
-            getattr(apmg_kernels, name)(*arguments)
+@contextlib.contextmanager
+def using(name, tiles):
+    with mock.patch.dict(HALF, {name: (tiles,)}), mock.patch.dict(FLOAT, {name: tiles}):
+        yield getattr(apmg_kernels, name)
 
-    tensors = [argument for arguments in calls for argument in arguments if isinstance(argument, torch.Tensor)]
-    wanted, shipped, times = [tensor.clone() for tensor in tensors], HALF[name], {}
-    deadline = time.monotonic() + SECONDS_PER_KERNEL
-    for tiles in neighbours(shipped)[: None if ON_GPU else 2]:
-        if time.monotonic() > deadline:
-            break
-        HALF[name] = tiles
+
+def start_compiler(architecture):
+    global launches, calls
+    launches = compile_instead_of_launching(architecture)
+    with mock.patch.object(triton.runtime.jit.JITFunction, "warmup"):
+        calls = recorded_calls(torch.device("cpu"))
+
+
+def compiled(key, tiles):
+    with using(key[0], tiles) as launcher, contextlib.suppress(triton.CompilationError, RuntimeError, ValueError):
+        launcher(*calls[key])
+        return describe(launches.pop()[0])
+
+
+def timed(name, arguments, tiles, wanted):
+    """Microseconds, or why these tiles do not count."""
+    with using(name, tiles) as launcher:
         try:
-            launch()
-        except (triton.CompilationError, triton.OutOfResources):
-            continue
-        pairs = [(got.float(), right.float()) for got, right in zip(tensors, wanted, strict=True)]
-        if all((got - right).norm() <= 0.05 * right.norm() for got, right in pairs):
-            times[tiles] = triton.testing.do_bench(launch, warmup=5, rep=25, return_mode="median") if ON_GPU else None
-        else:
-            print(f"{name}: {tiles} gives another result")
-    HALF[name] = shipped
-    if not ON_GPU:
-        return print(f"{name}: {len(times)} tiles agree; nothing is timed without a GPU")
-    for tiles in sorted(times, key=times.get)[:3]:
-        print(f"{name}: {tiles} {1e3 * times[tiles]:.0f} us, against {1e3 * times[shipped]:.0f} us now", flush=True)
+            launcher(*arguments)
+        except triton.OutOfResources:
+            return "too large"
+        pairs = [
+            (got.detach().float().nan_to_num(), right)
+            for got, right in zip(arguments, wanted, strict=True)
+            if right is not None
+        ]
+        if not all((got - right).norm() <= 0.05 * right.norm() for got, right in pairs):
+            return "another result"
+        if INTERPRETED:
+            return 0.0
+        return round(1e3 * triton.testing.do_bench(lambda: launcher(*arguments), 1, 6, return_mode="median"), 1)
+
+
+def main(out):
+    device, rows = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0), []
+    recorded = recorded_calls(device)
+    tries = [(key, tiles) for key in recorded for tiles in neighbours(*key)]
+    binaries = [{"hazards": []}] * len(tries)
+    if not INTERPRETED:
+        with compilers(start_compiler) as pool:
+            binaries = list(pool.map(compiled, *zip(*tries, strict=True)))
+    for (name, half), arguments in recorded.items():
+        getattr(apmg_kernels, name)(*arguments)
+        # Its last argument holds partial sums, whose rows depend on the tiles.
+        compared = arguments[:-1] if name == "gelu_gradient" else arguments
+        wanted = [a.detach().float().nan_to_num() if torch.is_tensor(a) else None for a in compared]
+        wanted += [None] * (len(arguments) - len(wanted))
+        for (key, tiles), binary in zip(tries, binaries, strict=True):
+            if key == (name, half) and binary:
+                result = "a hazard" if binary["hazards"] else timed(name, arguments, tiles, wanted)
+                usage = {field: binary[field] for field in ("registers", "spilled", "shared") if field in binary}
+                outcome = {"fault": result} if isinstance(result, str) else {"microseconds": result}
+                rows.append({"kernel": name if half else f"{name} in fp32", "tiles": list(tiles), **outcome, **usage})
+        out.write_text(json.dumps(rows))
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    recorded = recorded_calls()
-    with torch.no_grad():
-        for kernel, its_calls in recorded.items():
-            sweep(kernel, its_calls)
+    with torch.autograd.set_multithreading_enabled(False):
+        main(Path(sys.argv[1]))

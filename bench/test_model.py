@@ -1,104 +1,130 @@
-"""Whole models in bf16: the trainer's own step, inference, and one clip's latency."""
+"""Whole models in bf16, from uint8 frames: forward + backward, the trainer's own step, and the embedder.
+
+`reference` is the paper's architecture on timm's blocks. `samelayers` is that with this package's shared layers.
+`default` is this package's default model, which also has the raster path and the softsort gradient.
+"""
 
 import pytest
 import torch
-from timm.layers import Attention
 
 from apmg_fast import create_model, ops
+from apmg_fast.graphs import Replayed
+from apmg_fast.models.checkpoint import Checkpoint
+from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.training.learner import Learner
 from apmg_fast.training.settings import make_job
-from bench.measure import DEVICE, ON_GPU
+from bench.measure import DEVICE, ON_GPU, tensor_memory
 
-# "stock" is the reference with timm's blocks and PyTorch's SGD as they come. The others share layers and optimiser.
-VARIANTS = ["reference", "reference-compiled", "auto", "auto-compiled", "default"]
-STOCK = ["stock", "stock-compiled"] if ON_GPU else ["stock"]
+VARIANTS = ["reference", "reference-compiled", "samelayers-compiled", "default"]
+VARIANTS += ["default-compiled"] if ON_GPU else []
+REPEATS = 5 if ON_GPU else 1
+
+
+def variants(measure, clips):
+    """Compiling takes most of the time, so other batches than the paper's get only the main baseline."""
+    return measure.chosen(VARIANTS if clips == 8 else ["reference-compiled", "default"])
 
 
 def build(variant, smoke, name="apmg_base"):
-    kind = variant.partition("-")[0]
-    settings = {
-        "pretrained": False,
-        "precision": "bf16",
-        "backend": "reference" if kind in ("reference", "stock") else "auto",
-    }
+    ours = variant.startswith("default")
+    settings = {"pretrained": False, "precision": "bf16", "backend": "auto" if ours else "reference"}
     if name == "apmg_base":
-        settings |= {} if kind == "default" else {"raster_path": False, "score_grad": "none"}
+        settings |= {} if ours else {"raster_path": False, "score_grad": "none"}
         settings |= {"backbone": "test_vit", "layers": 2} if smoke else {}
     job = make_job("unused", name, **settings | ({"height": 64, "width": 16} if smoke else {}))
-    return job, create_model(name, False, job.execution.backend, **job.config.values())
+    with DEVICE:
+        model = create_model(name, False, job.execution.backend, **job.config.values())
+    if variant.startswith("samelayers"):
+        model.blocks.backend = "auto"
+    return job, model
 
 
-def training_step(measure, job, model, clips, variant):
-    learner = Learner(model, 625, job.training, job.execution, DEVICE)
-    if variant.startswith("stock"):
-        groups = [{"params": group["params"], "peak": group["peak"]} for group in learner.optimizer.param_groups]
-        learner.optimizer = torch.optim.SGD(groups, momentum=0.9, weight_decay=job.training.weight_decay)
-        for module in model.modules():
-            if isinstance(module, Attention):
-                module.fused_attn = True
-    if variant.endswith("compiled"):
-        learner.forward = measure.compile(learner.forward)
+def frames_for(job, clips):
     shape = (clips, job.training.frames, job.config.height, job.config.width, 3)
-    frames = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
-
-    def step():
-        learner.step(frames, [0] * clips, [clip // 4 for clip in range(clips)], 0.01)
-        learner.optimizer.zero_grad()  # so that the next step's peak counts its gradients
-
-    return step
+    return torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
 
 
-def inference(model, job, clips):
-    video = torch.randn(clips, 8, 3, job.config.height, job.config.width, device=DEVICE)
+class Training:
+    def __init__(self, measure, variant, clips, name="apmg_base"):
+        job, model = build(variant, measure.smoke, name)
+        self.learner = Learner(model, 625, job.training, job.execution, DEVICE)
+        if variant.endswith("compiled"):
+            self.learner.forward = measure.compile(self.learner.forward)
+        self.frames, self.cameras, self.labels = frames_for(job, clips), [0] * clips, [i // 4 for i in range(clips)]
+        self.on_device = torch.tensor([self.cameras, self.labels], device=DEVICE).unbind()
+        self.replayed = self.learner.update
+        self.erased = torch.zeros(self.frames.shape[:4], dtype=torch.bool, device=DEVICE)
 
-    def call():
-        with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16):
-            return model(video)
-
-    return call
-
-
-@pytest.mark.parametrize("variant", VARIANTS + STOCK)
-def test_training_step(measure, smoke, variant, clips):
-    step = training_step(measure, *build(variant, smoke), clips, variant)
-    measure(f"APMG training step, {clips} clips", variant, step, warm=ON_GPU or variant.endswith("compiled"))
-
-
-@pytest.mark.parametrize("variant", ["reference", "auto", "default"])
-def test_forward_and_backward(measure, smoke, variant):
-    """The model as `create_model` returns it, with SDPA and without a trainer."""
-    job, model = build(variant, smoke)
-    weights = [weight for weight in model.to(DEVICE).parameters() if weight.requires_grad]
-    video = torch.randn(8, 8, 3, job.config.height, job.config.width, device=DEVICE)
-
-    def call():
+    def forward_and_backward(self):
         with torch.autocast(DEVICE.type, torch.bfloat16):
-            features = model(video)
-        torch.autograd.grad(features, weights, torch.randn_like(features))
+            loss, _ = self.learner.forward(
+                self.frames.movedim(-1, 2), self.on_device[0], self.erased, self.on_device[1]
+            )
+        loss.backward()
+        self.learner.optimizer.zero_grad()
 
-    measure("APMG forward + backward, 8 clips", variant, call, warm=ON_GPU)
+    def eager_step(self):
+        self.learner.update = lambda *inputs: self.replayed.function(*(x.to(DEVICE, non_blocking=True) for x in inputs))
+        self.learner.step(self.frames, self.cameras, self.labels, 0.01)
+        self.learner.optimizer.zero_grad()  # so that the next step's peak counts its gradients
+
+    def graphed_step(self):
+        self.learner.update = self.replayed
+        self.learner.step(self.frames, self.cameras, self.labels, 0.01)
+
+    def capture(self):
+        for _ in range(self.replayed.patience + 1):
+            self.graphed_step()
+        assert self.replayed.graph is not None
+        self.learner.optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "auto-frozen"])
-def test_inference(measure, smoke, variant, clips):
-    job, model = build(variant, smoke)
-    model = (model.freeze(torch.bfloat16) if variant.endswith("frozen") else model.eval()).to(DEVICE)
-    model = measure.compile(model) if variant.endswith("compiled") else model
-    measure(
-        f"APMG inference, {clips} clips", variant, inference(model, job, clips), warm=ON_GPU or "compiled" in variant
+def test_training(measure, clips):
+    passes, steps, graphed, facts = {}, {}, {}, {}
+    for variant in variants(measure, clips):
+        training = Training(measure, variant, clips)
+        if ON_GPU or variant.endswith("compiled"):
+            training.eager_step()
+        facts[variant] = {"peak_bytes": tensor_memory(training.eager_step)[0]}
+        passes[variant], steps[variant] = training.forward_and_backward, training.eager_step
+        if ON_GPU:
+            training.forward_and_backward()
+            training.capture()
+            graphed[variant] = training.graphed_step
+    cases = {"training step": steps} | (
+        {"forward + backward": passes, "training step, graphed": graphed} if ON_GPU else {}
     )
+    measure.alternating({f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}, facts, repeats=REPEATS)
 
 
-@pytest.mark.parametrize("variant", ["reference", "auto", "auto-frozen"])
-def test_latency(measure, smoke, variant):
-    job, model = build(variant, smoke)
-    model = (model.freeze(torch.bfloat16) if variant.endswith("frozen") else model.eval()).to(DEVICE)
-    measure("APMG inference, 1 clip", variant, inference(model, job, 1))
+@pytest.mark.parametrize("clips", [8, 1], ids="{}clips".format)
+def test_embedding(measure, smoke, clips):
+    """Both sides are frozen, with their linear layers cast beforehand."""
+    eager, graphed, facts = {}, {}, {}
+    for variant in variants(measure, clips):
+        job, model = build(variant, smoke)
+        embedder, frames = Embedder(Checkpoint(model), job.sampling, job.execution), frames_for(job, clips)
+        call = torch.no_grad()(measure.compile(embedder) if variant.endswith("compiled") else embedder)
+        eager[variant] = lambda call=call, frames=frames: call(frames)
+        eager[variant]()
+        facts[variant] = {"peak_bytes": tensor_memory(eager[variant])[0]}
+        if ON_GPU:
+            replayed = Replayed(call, embedder, DEVICE, patience=0)
+            graphed[variant] = lambda replayed=replayed, frames=frames: replayed(frames)
+            graphed[variant]()
+            assert replayed.graph is not None
+    cases = {"embedding": eager} | ({"embedding, graphed": graphed} if ON_GPU else {})
+    measure.alternating({f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}, facts, repeats=REPEATS)
 
 
 def test_mitwa_step(measure, smoke):
-    step = training_step(measure, *build("auto", smoke, "mitwa_resnet18" if smoke else "mitwa_resnet50"), 8, "auto")
-    measure("MI-TWA training step, 8 clips of 4 frames", "auto", step)
+    training = Training(measure, "default", 8, "mitwa_resnet18" if smoke else "mitwa_resnet50")
+    training.eager_step()
+    calls, facts = {"default": training.eager_step}, {"default": {"peak_bytes": tensor_memory(training.eager_step)[0]}}
+    if ON_GPU:
+        training.capture()
+        calls["default-graphed"] = training.graphed_step
+    measure.alternating({"MI-TWA training step, 8 clips of 4 frames": calls}, facts, repeats=REPEATS)
 
 
 @pytest.mark.parametrize("variant", ["reference", "auto"])

@@ -9,7 +9,7 @@ import torch
 from apmg_fast import metrics
 from apmg_fast.data import read_dataset
 from apmg_fast.data.loading import decode
-from apmg_fast.data.transforms import Normalise, flip_and_crop, random_erasing
+from apmg_fast.data.transforms import flip_and_crop, random_erasing
 from apmg_fast.training import loop
 from apmg_fast.training.settings import make_job
 from apmg_fast.training.splits import read_splits
@@ -26,18 +26,17 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("variant", ["per-frame", "decode", "decode-and-augment"])
-def test_loader(measure, tmp_path, one_thread, variant):
+def test_loader(measure, tmp_path, one_thread):
+    """Each side ends with what its model takes: normalised floats, or uint8."""
     clips = [[t.path(index) for index in range(8)] for t in read_dataset(write_tree(tmp_path, 4)).train]
-    normalise = Normalise([0.5] * 3, [0.5] * 3)
 
     def ours():
         for frames, _ in decode([(clips, None)], 256, 128, torch.device("cpu"), 0):
-            if variant == "decode-and-augment":
-                random_erasing(normalise(flip_and_crop(frames, 0.5, 10)), inplace=True)
+            video = flip_and_crop(frames, 0.5, 10).movedim(-1, 2)
+            random_erasing(video, inplace=True, normalisation=([0.5] * 3, [0.5] * 3))
 
-    call = (lambda: per_frame_loader(clips, 256, 128)) if variant == "per-frame" else ours
-    measure("Loading 64 JPEGs on one core", variant, call, memory=False)
+    calls = {"per-frame": lambda: per_frame_loader(clips, 256, 128), "ours": ours}
+    measure.alternating({"Loading and augmenting 64 JPEGs on one core": calls}, {}, rounds=50)
 
 
 def mars_sized(smoke, scale=1):
@@ -74,7 +73,7 @@ def test_reranking(measure, smoke, variant):
 @pytest.mark.parametrize("variant", ["bare-steps", "from-files"])
 def test_trainer(measure, smoke, tmp_path, variant):
     """The training loop on JPEG files against its steps alone, without the saves."""
-    steps, full = 2 if smoke else 40 if ON_GPU else 20, ON_GPU and not smoke
+    steps, full = 2 if smoke else 150 if ON_GPU else 20, ON_GPU and not smoke
     settings = {"pretrained": False, "score_test": False, "epochs": 1} | ({"layers": 1} if smoke else {})
     data = write_tree(tmp_path / "data", steps * (2 if full else 8))
     job = make_job(data, "apmg_base" if full else "apmg_tiny", "default" if full else "quick", **settings)

@@ -26,7 +26,7 @@ class MyVideoModel(torch.nn.Module):
     def forward(self, video: torch.Tensor) -> torch.Tensor:
         """(B, T, 3, H, W) -> (B, 7, C)"""
         tokens = self.embed(video).flatten(0, 1)
-        tokens = torch.cat([self.class_token.expand(len(tokens), -1, -1), tokens], dim=1) + self.positions
+        tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1) + self.positions
         frames = self.norm(self.head(self.blocks(tokens)))
         return self.pool(frames.unflatten(0, video.shape[:2]))
 

@@ -9,11 +9,10 @@ from apmg_fast.cli.options import add_json, command, print_json, print_table
 
 
 def doctor(options: argparse.Namespace) -> int:
-    """show versions, the device and each backend's state; on a GPU, check the kernels"""
+    """show versions, the device and each backend's state; on a GPU, check and time the kernels"""
     from apmg_fast.ops.diagnosis import diagnose
 
     report = diagnose(options.device)
-    checks = [(name, *check) for name, state in report["backends"].items() for check in state["checks"].items()]
     if options.json:
         print_json(report)
     else:
@@ -29,10 +28,14 @@ def doctor(options: argparse.Namespace) -> int:
             (name, word[s["built"]], word[s["usable"]], s["reason"] or "") for name, s in report["backends"].items()
         ]
         print_table([("backend", "built", "usable", "why not"), *states])
-        if checks:
-            print()
-            print_table(checks)
-    return 1 if any(result != "ok" for _, _, result in checks) else 0
+        for verdict in report["verdicts"]:
+            print(f"\n{verdict['call']}")
+            times = [(name, f"{time:g} us") for name, time in verdict["microseconds"].items()]
+            results = [*times, *verdict["faults"].items()]
+            print_table([("*" if name == verdict["choice"] else " ", name, result) for name, result in results])
+        if report["verdicts"]:
+            print(f"\n`auto` uses those with a *. To measure again, delete {report['verdicts_folder']}")
+    return 1 if any(verdict["faults"] for verdict in report["verdicts"]) else 0
 
 
 def register(commands: Any) -> None:

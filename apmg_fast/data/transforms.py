@@ -6,23 +6,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-
-class Normalise(nn.Module):
-    """uint8 (B, T, H, W, 3) -> float32 (B, T, 3, H, W), as the backbone was pretrained."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        deviation = torch.tensor(std)[:, None, None]
-        self.register_buffer("scale", 1 / (255 * deviation), persistent=False)
-        self.register_buffer("shift", -torch.tensor(mean)[:, None, None] / deviation, persistent=False)
-
-    def forward(self, frames: Tensor) -> Tensor:
-        return frames.movedim(-1, 2).contiguous().float().mul_(self.scale).add_(self.shift)
+from apmg_fast.ops.pixels import Statistics, normalisation_of, scale_and_shift
 
 
 def flip_and_crop(frames: Tensor, flip_probability: float, padding: int) -> Tensor:
@@ -37,32 +23,48 @@ def flip_and_crop(frames: Tensor, flip_probability: float, padding: int) -> Tens
     def kept(shift: int, size: int) -> slice:
         return slice(max(shift, 0), max(size + min(shift, 0), 0))
 
-    # Written in planes, which is the layout that `Normalise` needs next.
-    planes, out = frames.movedim(-1, 2), frames.new_zeros(clips, frames.shape[1], 3, height, width)
-    for index, (flip, (down, right)) in enumerate(zip(flips, shifts, strict=True)):
-        out[index, :, :, kept(down, height), kept(right, width)] = planes[
-            index, :, :, kept(-down, height), kept(-right, width)
-        ]
-        if flip:
-            out[index] = out[index].flip(-1)
-    return out.movedim(2, -1)
+    out = torch.empty_like(frames)
+    for clip, target, flip, (down, right) in zip(frames, out, flips, shifts, strict=True):
+        source = (clip.flip(2) if flip else clip)[:, kept(-down, height), kept(-right, width)]
+        target.zero_()[:, kept(down, height), kept(right, width)] = source
+    return out
 
 
-def _erase(video: Tensor, shares: Tensor, probability: float, fill: str, inplace: bool) -> tuple[Tensor, Tensor]:
+def _filling(video: Tensor, fill: str, statistics: Statistics | None) -> Tensor:
+    """Normalised noise or zeros, as `video` would hold them, in its shape and layout."""
+    shape = video.shape[:2] if fill == "noise" else (1, 1)
+    like = video[: shape[0], : shape[1]]
+    normalisation = normalisation_of(video, statistics)
+    if normalisation is None:
+        return (torch.randn_like(like) if fill == "noise" else torch.zeros_like(like)).expand_as(video)
+    scale, shift = scale_and_shift(normalisation, torch.float32, video.device)[..., None, None]
+    values = torch.randn_like(like, dtype=torch.float32) - shift if fill == "noise" else -shift
+    return torch.empty_like(like).copy_((values / scale).round_().clamp_(0, 255)).expand_as(video)
+
+
+def _erase(video: Tensor, shares: Tensor, probability: float, filling: Tensor, inplace: bool) -> tuple[Tensor, Tensor]:
     """Erase a box at a random place in some frames; `shares` (B, T, 2) are its height and width."""
     size = torch.tensor(video.shape[-2:])
     sides = (shares.clamp(max=1) * size).round()
     starts = (torch.rand(sides.shape) * (size - sides + 1)).floor()
     sides = sides * (torch.rand(*sides.shape[:2], 1) < probability)
-    boxes = torch.stack([starts, starts + sides]).to(video.device, non_blocking=True)[..., None]
+    boxes = torch.stack([starts, starts + sides], dim=-1).long()  # (B, T, axis, first and after last)
+    video = video if inplace else video.clone()
+    if video.device.type == "cpu":  # the boxes are a tenth of the pixels, and a GPU would need a launch for each
+        erased = video.new_zeros(*video.shape[:2], *video.shape[3:], dtype=torch.bool)
+        hit = sides.all(-1)
+        for (clip, time), (rows, columns) in zip(hit.nonzero().tolist(), boxes[hit].tolist(), strict=True):
+            box = clip, time, ..., slice(*rows), slice(*columns)
+            video[box], erased[box] = filling[box], True
+        return video, erased
+    boxes = boxes.to(video.device, non_blocking=True)
 
     def inside(axis: int) -> Tensor:
         position = torch.arange(video.shape[3 + axis], device=video.device)
-        return (position >= boxes[0, :, :, axis]) & (position < boxes[1, :, :, axis])
+        return (position >= boxes[:, :, axis, :1]) & (position < boxes[:, :, axis, 1:])
 
     erased = inside(0)[..., :, None] & inside(1)[..., None, :]
-    filling = torch.randn_like(video) if fill == "noise" else video.new_zeros(())
-    return torch.where(erased[:, :, None], filling, video, out=video if inplace else None), erased
+    return torch.where(erased[:, :, None], filling, video, out=video), erased
 
 
 def frame_erasure(
@@ -72,21 +74,29 @@ def frame_erasure(
     width: Sequence[float] = (0.5, 1.0),
     fill: str = "mean",
     inplace: bool = False,
+    normalisation: Statistics | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """FSE on normalised clips (B, T, 3, H, W); returns them and the erased pixels, bool (B, T, H, W).
+    """FSE on clips (B, T, 3, H, W); returns them and the erased pixels, bool (B, T, H, W).
 
+    Clips are normalised floats, or uint8 with their `normalisation`, (mean, std).
     The box has a fixed share of the height, and a share of the width that is uniform over `width`.
     It is filled with the "mean" colour or with "noise".
     """
     widths = torch.empty(video.shape[:2]).uniform_(min(width), max(width))
-    return _erase(video, torch.stack([torch.full_like(widths, height), widths], dim=-1), probability, fill, inplace)
+    shares = torch.stack([torch.full_like(widths, height), widths], dim=-1)
+    return _erase(video, shares, probability, _filling(video, fill, normalisation), inplace)
 
 
 def random_erasing(
-    video: Tensor, probability: float = 0.5, fill: str = "mean", inplace: bool = False
+    video: Tensor,
+    probability: float = 0.5,
+    fill: str = "mean",
+    inplace: bool = False,
+    normalisation: Statistics | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Like `frame_erasure`, with boxes of 2-33% of the frame and an aspect ratio of 0.3-3.3."""
     area = torch.empty(video.shape[:2]).uniform_(0.02, 1 / 3)
     aspect = torch.empty(video.shape[:2]).uniform_(math.log(0.3), -math.log(0.3)).exp()
     stretch = aspect * video.shape[4] / video.shape[3]
-    return _erase(video, torch.stack([area * stretch, area / stretch], dim=-1).sqrt(), probability, fill, inplace)
+    shares = torch.stack([area * stretch, area / stretch], dim=-1).sqrt()
+    return _erase(video, shares, probability, _filling(video, fill, normalisation), inplace)

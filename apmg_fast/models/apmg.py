@@ -7,13 +7,22 @@ from typing import Any, Self
 
 import torch
 from timm.layers import resample_abs_pos_embed
-from timm.models import VisionTransformer, checkpoint_seq
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from apmg_fast.models.base import Explanation, VideoModel
 from apmg_fast.models.config import APMGConfig
-from apmg_fast.nn import CAPEmbed, MultiGranularityHead, ReIDLoss, TemporalCosinePool, TemporalMeanPool, UnsortedEmbed
+from apmg_fast.nn import (
+    CAPEmbed,
+    FastBlocks,
+    MultiGranularityHead,
+    ReIDLoss,
+    TemporalCosinePool,
+    TemporalMeanPool,
+    UnsortedEmbed,
+)
+from apmg_fast.ops.pixels import Statistics, normalise
 from apmg_fast.ops.windows import Windows
 
 
@@ -24,7 +33,8 @@ class PlainEmbed(nn.Module):
         super().__init__()
         self.projection = projection
 
-    def forward(self, video: Tensor) -> Tensor:
+    def forward(self, video: Tensor, normalisation: Statistics | None = None) -> Tensor:
+        video = normalise(video, normalisation, self.projection.weight.dtype)
         return self.projection(video.flatten(0, 1)).flatten(2).mT.unflatten(0, video.shape[:2])
 
 
@@ -72,7 +82,7 @@ class APMG(VideoModel):
         self.cameras = nn.Embedding(config.cameras, vit.embed_dim) if config.cameras else None
         self.norm_pre = vit.norm_pre
         shared = layers - config.branch_layers
-        self.blocks = nn.Sequential(*vit.blocks[:shared])
+        self.blocks = FastBlocks(*vit.blocks[:shared], backend=backend if backend in ("reference", "torch") else "auto")
         branches = [nn.Sequential(*copy.deepcopy(vit.blocks[shared:layers])) for _ in config.stripes]
         self.head = MultiGranularityHead(branches, self.grid[0], config.stripes, backend)
         self.norm = vit.norm
@@ -90,8 +100,7 @@ class APMG(VideoModel):
 
     def _tokens(self, video: Tensor, cameras: Tensor | None) -> Tensor:
         """Eq. 1-3: the input of the head, (B * T, 1+N, C)."""
-        self._require_clips(video)
-        patches = self.embed(video)
+        patches = self.embed(video, (self.mean, self.std))
         offsets = self.positions + F.pad(self.class_token[0], (0, 0, 0, patches.shape[2]))
         if cameras is not None and self.cameras is not None:
             if cameras.shape != video.shape[:1]:
@@ -101,26 +110,26 @@ class APMG(VideoModel):
             known = (cameras >= 0) & (cameras < self.config.cameras)
             offsets = offsets + torch.where(known[:, None], self.cameras(torch.where(known, cameras, 0)), 0)[:, None]
         tokens = self.norm_pre((F.pad(patches, (0, 0, 1, 0)) + offsets[:, None]).flatten(0, 1))
-        if self.grad_checkpointing and torch.is_grad_enabled():
-            return checkpoint_seq(self.blocks, tokens)
-        return self.blocks(tokens)
+        return self.blocks(tokens, checkpointing=True) if self.grad_checkpointing else self.blocks(tokens)
 
     def _frame_features(self, tokens: Tensor, video: Tensor) -> Tensor:
         return self.norm(self.head(tokens)).unflatten(0, video.shape[:2])
 
-    def forward(self, video: Tensor, cameras: Tensor | None = None, erased: Tensor | None = None) -> Tensor:
+    def _features(self, video: Tensor, cameras: Tensor | None, erased: Tensor | None) -> Tensor:
         return self.pool(self._frame_features(self._tokens(video, cameras), video))
 
-    def explain(self, video: Tensor, cameras: Tensor | None = None) -> Explanation:
+    def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation:
         tokens = self._tokens(video, cameras)
         attention = self.head.attention(tokens).sum(1).view(*video.shape[:2], *self.grid, self.parts).sum(-1)
         partition = None
         if self.config.embedding == "cap":
             window = self.config.window
-            order = self.embed.partition(video)[1]  # type: ignore[operator]
+            order = self.embed.partition(video, (self.mean, self.std))[1]  # type: ignore[operator]
             part = order.argsort(-1) // (window * window // self.parts)
             shape = (*video.shape[:2], 1, self.grid[0] * window, self.grid[1] * window)
-            partition = Windows(1, 1, window, window, 1, 1).frames(part[..., None], shape)[:, :, 0]
+            partition = Windows(patch_height=1, patch_width=1, height=window, width=window).frames(
+                part[..., None], shape
+            )[:, :, 0]
         return Explanation(self.pool.frame_weights(self._frame_features(tokens, video)), attention, partition)
 
     def criterion(self, identities: int) -> nn.Module:
@@ -131,6 +140,6 @@ class APMG(VideoModel):
 
     def freeze(self, dtype: torch.dtype | None = None) -> Self:
         frozen = super().freeze(dtype)
-        if isinstance(frozen.embed, CAPEmbed):
-            frozen.embed = frozen.embed.freeze()
+        if isinstance(frozen.embed, CAPEmbed | UnsortedEmbed):
+            frozen.embed = frozen.embed.freeze((self.mean, self.std))
         return frozen

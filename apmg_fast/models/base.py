@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from apmg_fast.models.config import ModelConfig
+from apmg_fast.ops.pixels import normalise
+from apmg_fast.ops.record import HALVES
 
 
 class Explanation(NamedTuple):
@@ -19,7 +22,7 @@ class Explanation(NamedTuple):
 
 
 class VideoModel(nn.Module, abc.ABC):
-    """Maps clips (B, T, 3, height, width), normalised with `mean` and `std`, to features."""
+    """Maps clips (B, T, 3, height, width), as uint8 or normalised with `mean` and `std`, to features."""
 
     def __init__(self, name: str, config: ModelConfig, backbone: nn.Module) -> None:
         super().__init__()
@@ -27,14 +30,23 @@ class VideoModel(nn.Module, abc.ABC):
         pretraining = dict(backbone.pretrained_cfg)  # type: ignore[arg-type]
         self.mean, self.std = tuple(pretraining["mean"]), tuple(pretraining["std"])
         self.grad_checkpointing = False
+        self.precision: torch.dtype | None = None
 
-    @abc.abstractmethod
     def forward(self, video: Tensor, cameras: Tensor | None = None, erased: Tensor | None = None) -> Tensor:
         """`cameras` (B,) are indices, and `erased` (B, T, H, W) marks erased pixels. A model ignores
         the one that it has no use for."""
+        with self._computing(video):
+            return self._features(video, cameras, erased)
+
+    def explain(self, video: Tensor, cameras: Tensor | None = None) -> Explanation:
+        with self._computing(video):
+            return self._explain(video, cameras)
 
     @abc.abstractmethod
-    def explain(self, video: Tensor, cameras: Tensor | None = None) -> Explanation: ...
+    def _features(self, video: Tensor, cameras: Tensor | None, erased: Tensor | None) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation: ...
 
     @abc.abstractmethod
     def criterion(self, identities: int) -> nn.Module:
@@ -44,20 +56,30 @@ class VideoModel(nn.Module, abc.ABC):
     def new_modules(self) -> list[nn.Module]:
         """The parts that the pretrained backbone does not have."""
 
-    def _require_clips(self, video: Tensor) -> None:
+    def _computing(self, video: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Check the clips, and enter the precision that the model was frozen for."""
         size = (3, self.config.height, self.config.width)
-        if video.ndim != 5 or tuple(video.shape[2:]) != size or not video.is_floating_point():
+        if (
+            video.ndim != 5
+            or tuple(video.shape[2:]) != size
+            or not (video.is_floating_point() or video.dtype == torch.uint8)
+        ):
             raise ValueError(
-                f"video must be normalised floats of shape (B, T, {', '.join(map(str, size))}), "
+                f"video must be uint8 or normalised floats of shape (B, T, {', '.join(map(str, size))}), "
                 f"got {video.dtype} of shape {tuple(video.shape)}"
             )
+        return contextlib.nullcontext() if self.precision is None else torch.autocast(video.device.type, self.precision)
+
+    def _normalised(self, video: Tensor) -> Tensor:
+        return normalise(video, (self.mean, self.std), next(self.parameters()).dtype)
 
     def freeze(self, dtype: torch.dtype | None = None) -> Self:
-        """An inference copy, which does not follow later changes to this model.
+        """An inference copy with the same `state_dict`, which does not follow later changes to this model.
 
-        If it will run under autocast, `dtype` casts the linear layers once instead of at every call.
+        With a 16-bit `dtype` it runs under that autocast, and its linear layers are cast once instead of at every call.
         """
         frozen = copy.deepcopy(self).eval().requires_grad_(False)
+        frozen.precision = dtype if dtype in HALVES else None
         for module in frozen.modules():
             if dtype is not None and isinstance(module, nn.Linear):
                 module.to(dtype)

@@ -13,7 +13,7 @@ from apmg_fast import ops
 from apmg_fast.models.base import Explanation, VideoModel
 from apmg_fast.models.config import MITWAConfig
 from apmg_fast.nn import ReIDLoss
-from apmg_fast.reference.mitwa import aggregate, stripe_rows
+from apmg_fast.ops.mitwa import stripe_bounds
 
 _FUSION_REDUCTION = 16
 
@@ -78,7 +78,7 @@ class MITWA(VideoModel):
 
     def _frame_features(self, video: Tensor) -> tuple[Tensor, Tensor]:
         """Fused features (B, T, C + parts * D), and the last map's mean activation (B, T, rows, columns)."""
-        self._require_clips(video)
+        video = self._normalised(video)
         maps = self._run(self.trunk, self.stem(video.flatten(0, 1).contiguous(memory_format=torch.channels_last)))
         features = self.whole(maps).mean((2, 3))
         if self.config.part_count:
@@ -86,7 +86,7 @@ class MITWA(VideoModel):
             # Slices rather than adaptive pooling, whose backward pass on a GPU is not deterministic.
             rows = maps.mean(3)
             stripes = [
-                rows[:, :, start:end].mean(2) for start, end in stripe_rows(rows.shape[2], self.config.part_count)
+                rows[:, :, start:end].mean(2) for start, end in stripe_bounds(rows.shape[2], self.config.part_count)
             ]
             features = torch.cat([features, self.bottlenecks(torch.cat(stripes, dim=1)[..., None])], dim=1)
             features = features + features * self.fusion(features)
@@ -103,14 +103,15 @@ class MITWA(VideoModel):
             activations, erased, parts=config.part_count, normalise=config.weighting, backend=self.backend
         )
 
-    def forward(self, video: Tensor, cameras: Tensor | None = None, erased: Tensor | None = None) -> Tensor:
+    def _features(self, video: Tensor, cameras: Tensor | None, erased: Tensor | None) -> Tensor:
         features, activations = self._frame_features(video)
         if not self.config.part_count:
             return features.mean(1)
         parts = features[..., self.channels :].unflatten(2, (self.config.part_count, -1))
-        return aggregate(features[..., : self.channels], parts, self._weights(activations, erased))
+        parts = (self._weights(activations, erased)[..., None] * parts).sum(1)  # Eq. 4
+        return torch.cat([features[..., : self.channels].mean(1), parts.flatten(1)], dim=1)  # Eq. 5
 
-    def explain(self, video: Tensor, cameras: Tensor | None = None) -> Explanation:
+    def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation:
         activations = self._frame_features(video)[1]
         return Explanation(self._weights(activations, None), activations, None)
 

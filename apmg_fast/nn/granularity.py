@@ -9,84 +9,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from apmg_fast import ops
+from apmg_fast.errors import BackendError
+from apmg_fast.nn.class_tokens import absorbed_queries, class_tokens
+from apmg_fast.nn.plain import alteration, block_refusal
+from apmg_fast.ops.arguments import require_choice
 from apmg_fast.ops.attention import stripe_weights
-from apmg_fast.reference.granularity import multi_granularity, stripe_sequences
+from apmg_fast.ops.backends import BACKENDS
+from apmg_fast.reference import granularity as reference
 
 
-def _refusal(block: Any) -> str | None:
-    """Why the class token of `block` cannot be computed exactly from absorbed queries, or None."""
-    from timm.layers import Attention
-    from timm.models.vision_transformer import Block
+def _layers(branch: Any) -> list[Any]:
+    return list(branch) if type(branch) is nn.Sequential else [branch]
 
-    if type(block).forward is not Block.forward:
-        return f"it is a {type(block).__name__}, not a pre-norm timm Block"
+
+def _refusal(branch: Any) -> str | None:
+    """Why the last layer of `branch` has to run in full, or None."""
+    if type(branch) is nn.Sequential and (reason := alteration(branch)):
+        return f"it {reason}"
+    return block_refusal(_layers(branch)[-1])
+
+
+def _sequences(tokens: Tensor, count: int) -> Tensor:
+    """Each stripe after the class token: (n, 1+N, C) -> (n * count, 1 + N/count, C)."""
+    run = (tokens.shape[1] - 1) // count
+    return torch.cat([tokens[:, :1].repeat_interleave(count, 0), tokens[:, 1:].reshape(-1, run, tokens.shape[2])], 1)
+
+
+def _class_scores(block: Any, tokens: Tensor) -> Tensor:
+    """The class token's attention logits, (n, heads, 1+N), up to a shift of each row."""
+    if block_refusal(block) is None:
+        return absorbed_queries(block, tokens) @ F.layer_norm(tokens, tokens.shape[-1:], eps=block.norm1.eps).mT
     attention = block.attn
-    if type(attention).forward is not Attention.forward:
-        return f"its attention is a {type(attention).__name__}, not timm's Attention"
-    if not isinstance(block.norm1, nn.LayerNorm) or block.norm1.weight is None:
-        return "its first norm is not a LayerNorm with a learned scale"
-    if not (isinstance(attention.q_norm, nn.Identity) and isinstance(attention.k_norm, nn.Identity)):
-        return "it normalises queries and keys (qk_norm)"
-    if attention.attn_drop.p:
-        return "it has attention dropout"
-    if getattr(attention, "gate", None) is not None:
-        return "its attention is gated"
-    if type(attention.qkv) is not nn.Linear:
-        return f"its qkv projection is a {type(attention.qkv).__name__}, not a plain Linear"
-    return None
-
-
-class _TakeClassToken(torch.autograd.Function):
-    """Tokens, and a copy of the first. Autograd would pad the copy's gradient to full size and add
-    the two, which is a sixth of the head's time on a CPU."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        return tokens.view_as(tokens), tokens[:, 0].clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad_tokens: Tensor, grad_class_token: Tensor) -> Tensor:
-        grad_tokens[:, 0] += grad_class_token  # safe: `grouped_attention` has just made it, for this alone
-        return grad_tokens
-
-
-class _ClassTokenLayer:
-    """One call's view of a timm Block, cut in two around `ops.grouped_attention`."""
-
-    def __init__(self, block: Any) -> None:
-        self.block, attention = block, block.attn
-        weight, bias = attention.qkv.weight, attention.qkv.bias
-        if torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64:
-            weight = weight.to(torch.get_autocast_dtype(weight.device.type))
-        # (heads, head width, C) each. One unbind has one gradient; three slices would have three.
-        self.query, self.key, self.value = weight.unflatten(0, (3, attention.num_heads, -1)).unbind()
-        # The key bias is the same for every token, so it cancels in the softmax.
-        biases: Sequence[Tensor | None] = [None] * 3 if bias is None else bias.chunk(3)
-        self.query_bias, _, self.value_bias = biases
-
-    def absorbed_queries(self, class_token: Tensor) -> Tensor:
-        """(n, C) -> (n, heads, C): each head's query, taken back through the keys and the norm's scale."""
-        query = F.linear(self.block.norm1(class_token), self.query.flatten(0, 1), self.query_bias)
-        query = query.unflatten(1, self.key.shape[:2]) * self.block.attn.scale
-        return (query.transpose(0, 1) @ self.key).transpose(0, 1) * self.block.norm1.weight
-
-    def finish(self, class_token: Tensor, pooled: Tensor) -> Tensor:
-        """(n, C) and (n, stripes, heads, C) -> (n, stripes, C): values, projection and MLP."""
-        block, norm = self.block, self.block.norm1
-        # Scale and shift go into the value projection, which is smaller than `pooled` at usual batch sizes.
-        heads = pooled.flatten(0, 1).transpose(0, 1) @ (self.value * norm.weight.to(self.value.dtype)).mT
-        attended = heads.transpose(0, 1).flatten(1)
-        if norm.bias is not None:
-            attended = attended + F.linear(norm.bias, self.value.flatten(0, 1))
-        if self.value_bias is not None:
-            attended = attended + self.value_bias
-        # Stripes are separate samples of one token, so that drop path treats them as the reference does.
-        attended = getattr(block.attn, "norm", nn.Identity())(attended[:, None])
-        x = class_token[:, None].expand(-1, pooled.shape[1], -1).flatten(0, 1)[:, None]
-        x = x + block.drop_path1(block.ls1(block.attn.proj_drop(block.attn.proj(attended))))
-        x = x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
-        return x.view(*pooled.shape[:2], x.shape[-1])
+    query, key, _ = attention.qkv(block.norm1(tokens)).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+    return (attention.q_norm(query[:, :1]) * attention.k_norm(key)).sum(-1).mT * attention.scale
 
 
 class MultiGranularityHead(nn.Module):
@@ -97,12 +52,15 @@ class MultiGranularityHead(nn.Module):
             whose earlier blocks run in full.
         rows: the number of rows that the N tokens form.
         stripes: the number of horizontal stripes at each granularity.
+        backend: "auto" runs a block in full if it has an adapter, a hook or unusual parts; "torch", "triton" and
+            "cuda" raise instead.
     """
 
     def __init__(
         self, blocks: Iterable[nn.Module], rows: int, stripes: Sequence[int] = (1, 2, 4), backend: str = "auto"
     ) -> None:
         super().__init__()
+        require_choice("backend", backend, BACKENDS)
         self.blocks = nn.ModuleList(blocks)
         self.rows, self.stripes, self.backend = rows, tuple(stripes), backend
         if not self.stripes or len(self.blocks) != len(self.stripes):
@@ -110,29 +68,21 @@ class MultiGranularityHead(nn.Module):
         if any(count < 1 or rows % count for count in self.stripes):
             fitting = [count for count in range(1, rows + 1) if rows % count == 0]
             raise ValueError(f"stripes={self.stripes} would cut a row of tokens; {rows} rows allow {fitting}")
-        if backend != "reference":
-            for index, branch in enumerate(self._branches()):
-                if reason := _refusal(branch[-1]):
-                    raise ValueError(f"blocks[{index}] needs backend='reference', because {reason}")
+        if (refusal := self._refused(self._refusals())) is not None:
+            raise ValueError(refusal)
 
-    def _branches(self) -> list[list[Any]]:
-        return [list(branch) if isinstance(branch, nn.Sequential) else [branch] for branch in self.blocks]
+    def _refusals(self) -> list[str | None]:
+        return [] if self.backend == "reference" else [_refusal(branch) for branch in self.blocks]
 
-    def _class_tokens(self, tokens: Tensor, blocks: list[Any], stripes: tuple[int, ...]) -> Tensor:
-        # A compiler fuses the padding away by itself.
-        tokens, class_token = (tokens, tokens[:, 0]) if torch.compiler.is_compiling() else _TakeClassToken.apply(tokens)
-        layers = [_ClassTokenLayer(block) for block in blocks]
-        queries = torch.stack([layer.absorbed_queries(class_token) for layer in layers], dim=1)
-        pooled = ops.grouped_attention(tokens, queries, stripes=stripes, eps=blocks[0].norm1.eps, backend=self.backend)
-        groups = zip(layers, pooled.split(list(stripes), dim=1), strict=True)
-        return torch.cat([layer.finish(class_token, group) for layer, group in groups], dim=1)
+    def _refused(self, refusals: list[str | None]) -> str | None:
+        for index, reason in enumerate(refusals):
+            if reason and self.backend != "auto":
+                return f"blocks[{index}] needs backend='auto' or 'reference', because {reason}"
+        return None
 
     def attention(self, tokens: Tensor) -> Tensor:
         """Where the class tokens look in each branch's first layer, averaged over heads: (n, sum(stripes), N)."""
-        scores = []
-        for block, *_ in self._branches():
-            normalised = F.layer_norm(tokens, tokens.shape[-1:], eps=block.norm1.eps)
-            scores.append(_ClassTokenLayer(block).absorbed_queries(tokens[:, 0]) @ normalised.mT)
+        scores = [_class_scores(_layers(branch)[0], tokens) for branch in self.blocks]
         return stripe_weights(torch.stack(scores, dim=1), self.stripes).mean(2)[..., 1:]
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -141,17 +91,25 @@ class MultiGranularityHead(nn.Module):
                 f"tokens must have shape (n, 1+N, C) with N a multiple of {self.rows} rows, got {tuple(tokens.shape)}"
             )
         if self.backend == "reference":
-            return multi_granularity(tokens, self.blocks, self.stripes)
-        branches = self._branches()
-        if all(len(branch) == 1 and branch[0].norm1.eps == branches[0][0].norm1.eps for branch in branches):
-            return self._class_tokens(tokens, [branch[0] for branch in branches], self.stripes)
+            return reference.multi_granularity(tokens, self.blocks, self.stripes)
+        refusals = self._refusals()
+        if (refusal := self._refused(refusals)) is not None:
+            raise BackendError(refusal)
+        branches = [_layers(branch) for branch in self.blocks]
+        if all(reason is None for reason in refusals) and all(len(layers) == 1 for layers in branches):
+            kinds = [(block.norm1.eps, block.attn.num_heads) for (block,) in branches]
+            if all(kind == kinds[0] for kind in kinds):
+                return class_tokens(tokens, [block for (block,) in branches], self.stripes, self.backend)
 
         # The branches' last layers see different normalised tokens, so they share no work.
-        class_tokens = []
-        for branch, count in zip(branches, self.stripes, strict=True):
-            sequences = stripe_sequences(tokens, count)
-            for block in branch[:-1]:
-                sequences = block(sequences)
-            last = self._class_tokens(sequences, branch[-1:], (1,))
-            class_tokens.append(last.view(tokens.shape[0], count, last.shape[-1]))
-        return torch.cat(class_tokens, dim=1)
+        results = []
+        for branch, layers, reason, count in zip(self.blocks, branches, refusals, self.stripes, strict=True):
+            sequences = _sequences(tokens, count)
+            if reason is None:
+                for block in layers[:-1]:
+                    sequences = block(sequences)
+                sequences = class_tokens(sequences, layers[-1:], (1,), self.backend)
+            else:
+                sequences = branch(sequences)
+            results.append(sequences[:, 0].unflatten(0, (tokens.shape[0], count)))
+        return torch.cat(results, dim=1)

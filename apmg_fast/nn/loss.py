@@ -4,8 +4,27 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from apmg_fast.reference.loss import batch_hard_triplet, combine, cross_entropy
+
+def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float | None) -> Tensor:
+    """Each anchor against its farthest positive and nearest negative: (B, G, C) -> (G,).
+
+    `margin=None` is the soft margin.
+    """
+    groups = features.transpose(0, 1)
+    # The matrix-product form of the distance cancels badly between near-identical clips.
+    distances = torch.cdist(groups, groups, compute_mode="donot_use_mm_for_euclid_dist")
+    same = labels[:, None] == labels[None, :]
+    gap = distances.masked_fill(~same, 0).amax(-1) - distances.masked_fill(same, torch.inf).amin(-1)
+    return (F.softplus(gap) if margin is None else F.relu(gap + margin)).mean(-1)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Unsmoothed cross-entropy for each token: (B, G, identities) -> (G,)."""
+    targets = labels[:, None].expand(logits.shape[:2])
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return losses.view_as(targets).mean(0)
 
 
 class ReIDLoss(nn.Module):
@@ -35,7 +54,7 @@ class ReIDLoss(nn.Module):
         with torch.autocast(features.device.type, enabled=False):
             features = features.to(self.classifiers.dtype)
             normalised = self.neck(features.flatten(1)).view_as(features)
-            losses = cross_entropy(torch.einsum("bgc,gic->bgi", normalised, self.classifiers), labels)
+            losses = _cross_entropy(torch.einsum("bgc,gic->bgi", normalised, self.classifiers), labels)
             if self.triplet:
                 losses = losses + batch_hard_triplet(features, labels, self.margin)
-            return combine(losses, self.local_weight)
+            return losses[0] + self.local_weight * losses[1:].sum()

@@ -3,87 +3,93 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from apmg_fast.ops.arguments import accumulator, compute_dtype, dense, require_shape
-from apmg_fast.ops.backends import choose, kernels
+from apmg_fast.ops.backends import kernels
+from apmg_fast.ops.choice import choose
+from apmg_fast.ops.record import Op, normal
+from apmg_fast.ops.registration import operator
 from apmg_fast.reference import granularity as reference
 
 
-def _outputs(
-    tokens: Tensor, queries: Tensor, stripes: list[int], eps: float, backend: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+class AttentionSizes(NamedTuple):
+    length: int  # tokens in a frame, with the class token
+    width: int
+    heads: int
+    stripes: tuple[int, ...]
+
+
+def _outputs(tokens: Tensor, queries: Tensor, stripes: list[int], *_: Any) -> tuple[Tensor, ...]:
     frames, length, width = tokens.shape
     granularities, heads = queries.shape[1:3]
     # Rows over tokens are padded for aligned loads, with room for one column that holds row sums.
-    padded = (length + 16) // 16 * 16
-    out = queries.new_empty(frames, sum(stripes), heads, width)
-    moments = tokens.new_empty(frames, 2, padded, dtype=torch.float32)
-    scores = tokens.new_empty(frames, granularities * heads, padded, dtype=torch.float32)
-    return out, moments, scores, queries.new_empty(frames, sum(stripes) * heads, padded)
+    padded = (length + 8) // 8 * 8
+    out, normalised = queries.new_empty(frames, sum(stripes), heads, width), queries.new_empty(tokens.shape)
+    scales = tokens.new_empty(frames, padded, dtype=torch.float32)
+    scores = scales.new_empty(frames, granularities * heads, padded)
+    return out, normalised, scales, scores, queries.new_empty(frames, sum(stripes) * heads, padded)
 
 
-@torch.library.custom_op("apmg_fast::grouped_attention", mutates_args=())
-def attention_op(
-    tokens: Tensor, queries: Tensor, stripes: list[int], eps: float, backend: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    out, moments, scores, weights = _outputs(tokens, queries, stripes, eps, backend)
-    if out.numel():
-        kernel, tokens = kernels(backend), dense(tokens)
-        kernel.token_dots(tokens, dense(queries).flatten(1, 2), moments, scores, eps, True)
-        kernel.stripe_softmax(scores, weights, tokens.shape[1], *stripes)
-        kernel.token_sums(tokens, moments, weights, out.flatten(1, 2))
-    return out, moments, scores, weights
+def _gradients(queries: Tensor, normalised: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, token_dtype, _, _ = rest
+    return normalised.new_empty(normalised.shape, dtype=token_dtype), queries.new_empty(queries.shape)
 
 
-def _gradients(tokens: Tensor, queries: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return tokens.new_empty(tokens.shape), queries.new_empty(queries.shape)
-
-
-@torch.library.custom_op("apmg_fast::grouped_attention_backward", mutates_args=())
-def attention_backward_op(
-    tokens: Tensor,
+@operator("grouped_attention_backward", _gradients)
+def _attend_backward(
     queries: Tensor,
-    moments: Tensor,
+    normalised: Tensor,
+    scales: Tensor,
     scores: Tensor,
     weights: Tensor,
     grad_out: Tensor,
+    token_dtype: torch.dtype,
     stripes: list[int],
-    backend: str,
+    variant: str,
 ) -> tuple[Tensor, Tensor]:
-    grad_tokens, grad_queries = _gradients(tokens, queries)
+    grad_tokens, grad_queries = _gradients(queries, normalised, token_dtype, stripes, variant)
     if grad_out.numel():
-        kernel = kernels(backend)
-        tokens, moments, scores, weights = map(dense, (tokens, moments, scores, weights))
+        kernel, (frames, length, _) = kernels(variant), normalised.shape
+        normalised, scales, scores, weights = map(dense, (normalised, scales, scores, weights))
         queries, grad_out = dense(queries).flatten(1, 2), dense(grad_out).flatten(1, 2)
         grad_weights, grad_scores = scores.new_empty(weights.shape), weights.new_empty(scores.shape)
-        kernel.token_dots(tokens, grad_out, moments, grad_weights, 0.0, False)
-        kernel.stripe_softmax_gradient(scores, grad_weights, grad_scores, tokens.shape[1], *stripes)
-        kernel.token_sums(tokens, moments, grad_scores, grad_queries.flatten(1, 2))
+        terms = scores.new_empty(frames, len(stripes), 2, scores.shape[2])
+        kernel.token_dots(normalised, grad_out, grad_weights)
+        kernel.stripe_softmax_gradient(scores, grad_weights, grad_scores, terms, length, stripes)
         kernel.token_gradient(
-            tokens, moments, weights, grad_weights, grad_out, grad_scores, scores, queries, grad_tokens
+            normalised, scales, terms, weights, grad_scores, grad_out, queries, grad_tokens, grad_queries.flatten(1, 2)
         )
     return grad_tokens, grad_queries
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    tokens, queries, ctx.stripes, _, ctx.backend = inputs
+    tokens, queries, stripes, _, variant = inputs
+    ctx.options = tokens.dtype, stripes, variant
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(tokens, queries, *output[1:])
+    ctx.save_for_backward(queries, *output[1:])
 
 
 def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    return *attention_backward_op(*ctx.saved_tensors, grad_out, ctx.stripes, ctx.backend), None, None, None
+    return *_attend_backward(*ctx.saved_tensors, grad_out, *ctx.options), None, None, None
 
 
-attention_op.register_fake(_outputs)
-attention_op.register_autograd(_backward, setup_context=_save)
-attention_backward_op.register_fake(_gradients)
+@operator("grouped_attention", _outputs, _save, _backward)
+def _attend(
+    tokens: Tensor, queries: Tensor, stripes: list[int], eps: float, variant: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    out, normalised, scales, scores, weights = _outputs(tokens, queries, stripes)
+    if out.numel():
+        kernel = kernels(variant)
+        kernel.score_tokens(dense(tokens), dense(queries).flatten(1, 2), normalised, scales, scores, eps)
+        kernel.stripe_softmax(scores, weights, tokens.shape[1], stripes)
+        kernel.token_sums(normalised, weights, out.flatten(1, 2))
+    return out, normalised, scales, scores, weights
 
 
 def stripe_weights(scores: Tensor, stripes: Sequence[int]) -> Tensor:
@@ -97,11 +103,26 @@ def stripe_weights(scores: Tensor, stripes: Sequence[int]) -> Tensor:
     return torch.cat(per_stripe, dim=1).softmax(-1, dtype=accumulator(scores.dtype))
 
 
-def _attend(tokens: Tensor, queries: Tensor, stripes: Sequence[int], eps: float) -> Tensor:
-    normalised = F.layer_norm(tokens, tokens.shape[-1:], eps=eps).to(queries.dtype)
+def _run(
+    variant: str, sizes: AttentionSizes, dtype: torch.dtype, tokens: Tensor, queries: Tensor, eps: float = 1e-6
+) -> tuple[Tensor]:
+    if variant != "torch":
+        return (_attend(tokens, queries.contiguous(), list(sizes.stripes), eps, variant)[0],)
+    normalised = F.layer_norm(tokens, tokens.shape[-1:], eps=eps).to(dtype)
     scores = (queries.flatten(1, 2) @ normalised.mT).unflatten(1, queries.shape[1:3])
-    weights = stripe_weights(scores, stripes).to(queries.dtype)
-    return (weights.flatten(1, 2) @ normalised).unflatten(1, weights.shape[1:3])
+    weights = stripe_weights(scores, sizes.stripes).to(dtype)
+    return ((weights.flatten(1, 2) @ normalised).unflatten(1, weights.shape[1:3]),)
+
+
+def _inputs(sizes: AttentionSizes, frames: int, generator: torch.Generator) -> list[Tensor]:
+    tokens = normal(generator, frames, sizes.length, sizes.width) + normal(generator, frames, sizes.length, 1)
+    queries = normal(generator, frames, len(sizes.stripes), sizes.heads, sizes.width) * sizes.width**-0.5
+    return [tokens.requires_grad_(), queries.requires_grad_()]
+
+
+GROUPED_ATTENTION = Op(
+    "grouped_attention", AttentionSizes(257, 768, 12, (1, 2, 4)), lambda dtype: (torch.float32, dtype), _inputs, _run
+)
 
 
 def grouped_attention(
@@ -123,11 +144,11 @@ def grouped_attention(
         )
     require_shape("queries", queries, frames, len(stripes), "heads", width)
     dtype = compute_dtype(tokens=tokens, queries=queries)
-    backend = choose(backend, "grouped_attention", tokens.device, dtype, length, width, len(stripes))
     # Under autocast a transformer's tokens are fp32; they are normalised first and rounded afterwards.
     tokens, queries = tokens if tokens.dtype == dtype else tokens.float(), queries.to(dtype)
     if backend == "reference":
         return reference.grouped_attention(tokens, queries, stripes, eps)
-    if backend == "torch":
-        return _attend(tokens, queries, stripes, eps)
-    return attention_op(tokens, queries, list(stripes), eps, backend)[0]
+    sizes = AttentionSizes(length, width, queries.shape[2], tuple(stripes))
+    return _run(choose(GROUPED_ATTENTION, backend, sizes, dtype, tokens, queries), sizes, dtype, tokens, queries, eps)[
+        0
+    ]

@@ -6,22 +6,14 @@ from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from apmg_fast.ops.arguments import accumulator, compute_dtype, require_choice, require_shape
-from apmg_fast.ops.backends import choose
+from apmg_fast.ops import folding
+from apmg_fast.ops.arguments import accumulator, compute_dtype, require_choice, require_shape, without_autocast
+from apmg_fast.ops.folding import Affine
 from apmg_fast.ops.partition import partition
+from apmg_fast.ops.pixels import Statistics, normalisation_of, normalise
 from apmg_fast.ops.windows import Windows
 from apmg_fast.reference import cap as reference
-
-# The kernels' backward pass repeats the scoring product for every 64 values of a patch, so for wide
-# embedded patches it does several times the arithmetic of the `torch` backend.
-_WIDEST_FOR_KERNELS = 192
-
-
-class Affine(NamedTuple):
-    weight: Tensor
-    bias: Tensor
 
 
 class Scoring(NamedTuple):
@@ -32,90 +24,28 @@ class Scoring(NamedTuple):
     temperature: float
 
 
-class FoldedCAP(NamedTuple):
-    """CAP's weights as maps on the K raw values of a patch."""
-
-    score_x: Affine  # (D, K)
-    score_y: Affine  # (D, K)
-    merge: Affine  # (C, paths, slots, K): the sorted path, then the raster path if there is one
-
-
-def _stem(patch_weight: Tensor, patch_bias: Tensor) -> Tensor:
-    """[E | b], (C, K + 1), so that one product folds both weight and bias."""
-    return torch.cat([patch_weight.flatten(1), patch_bias[:, None]], dim=1).to(accumulator(patch_weight.dtype))
-
-
-def fold_merge(patch_weight: Tensor, patch_bias: Tensor, paths: list[Tensor], merge_bias: Tensor) -> Affine:
-    """Compose the stem with each of `paths`, (C, slots, C), in at least fp32."""
-    with torch.autocast(patch_weight.device.type, enabled=False):
-        stem = _stem(patch_weight, patch_bias)
-        folded = torch.stack([path.to(stem.dtype) @ stem for path in paths], dim=1)
-        weight, biases = folded.split([stem.shape[1] - 1, 1], dim=-1)
-        return Affine(weight, biases.sum((1, 2, 3)) + merge_bias)
-
-
-def fold(
-    patch_weight: Tensor,
-    patch_bias: Tensor,
-    score_x: Tensor,
-    score_y: Tensor,
-    merge_weight: Tensor,
-    merge_bias: Tensor,
-    raster_weight: Tensor | None,
-) -> FoldedCAP:
-    with torch.autocast(patch_weight.device.type, enabled=False):
-        # Scores are taken from stop(x), so their gradient must not reach the stem.
-        stem = _stem(patch_weight, patch_bias).detach()
-        x, y = score_x.to(stem.dtype) @ stem, score_y.to(stem.dtype) @ stem
-    paths = [merge_weight] if raster_weight is None else [merge_weight, raster_weight]
-    merge = fold_merge(patch_weight, patch_bias, paths, merge_bias)
-    return FoldedCAP(Affine(x[:, :-1], x[:, -1]), Affine(y[:, :-1], y[:, -1]), merge)
-
-
-def _sorted_rows(
-    frames: Tensor,
-    dtype: torch.dtype,
-    windows: Windows,
-    score_x: Affine,
-    score_y: Affine,
-    scoring: Scoring,
-    backend: str,
+def _sort(
+    frames: Tensor, windows: Windows, scores: Affine, dtype: torch.dtype, scoring: Scoring, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    compare_to, score_grad, temperature = scoring
-    wide = accumulator(dtype)
-    with torch.set_grad_enabled(score_grad == "softsort" and torch.is_grad_enabled()):
-        # Eq. 5 is ReLU(Wx x) . r, where r sums ReLU(Wy y) over the window: one vector per clip and window.
-        # The mean frame is a small share of the work and enters every score, so it stays in fp32.
-        compared = (
-            frames.detach().mean(1, keepdim=True, dtype=wide) if compare_to == "mean" else frames.detach().to(dtype)
-        )
-        y = F.linear(windows.patches(compared), score_y.weight.to(compared.dtype), score_y.bias.to(compared.dtype))
-        summary = F.relu(y).sum((1, 3), dtype=wide)
-        # A CPU's half-precision product rounds its result, which reorders patches, and is hardly faster.
-        exact = backend == "torch" and frames.device.type == "cpu"
-        weight, bias = score_x.weight.to(wide if exact else dtype), score_x.bias.to(wide)
-    if score_grad == "none":
-        weight, bias = weight.detach(), bias.detach()
-    return partition(frames.to(dtype), weight, bias, summary, windows, temperature, backend)
+    weights, biases = scores.weight.to(accumulator(dtype)), scores.bias.to(accumulator(dtype))
+    if scoring.score_grad == "none":
+        weights, biases = weights.detach(), biases.detach()
+    mean = scoring.compare_to == "mean"
+    return partition(frames, weights, biases, dtype, windows, mean, scoring.temperature, backend)
 
 
 def embed_folded(
-    video: Tensor, folded: FoldedCAP, dtype: torch.dtype, window: int, scoring: Scoring, backend: str
+    video: Tensor, scores: Affine, merge: Affine, dtype: torch.dtype, window: int, scoring: Scoring, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`cap_embed` on weights that are already folded; returns tokens, order and scores."""
-    _, paths, slots, values = folded.merge.weight.shape
-    patch = round((values // video.shape[2]) ** 0.5)
-    windows = Windows(patch, patch, window, window, slots, paths)
-    hidden = folded.score_x.weight.shape[0]
-    backend = choose(backend, "cap", video.device, dtype, window * window, values, hidden, patch)
-    with torch.autocast(video.device.type, enabled=False):
-        rows, order, scores = _sorted_rows(video, dtype, windows, folded.score_x, folded.score_y, scoring, backend)
-        weight = folded.merge.weight.to(dtype).flatten(1)
-        return F.linear(rows.flatten(4).flatten(2, 3), weight, folded.merge.bias.to(dtype)), order, scores
+    """`cap_embed` on weights that are already folded; returns tokens, order and scores. Autocast must be off."""
+    _, paths, slots, values = merge.weight.shape
+    frames, windows = folding.raw_frames(video, round((values // video.shape[2]) ** 0.5), window, slots, paths)
+    rows, order, scored = _sort(frames, windows, scores, dtype, scoring, backend)
+    return folding.merge(rows, merge), order, scored
 
 
 def require_video(video: Tensor, channels: int, patch: int, window: int) -> None:
-    require_shape("video", video, "B", "T", channels, "H", "W")
+    require_shape("video", video, "B", "T", channels, "H", "W", pixels=True)
     side = patch * window
     if 0 in video.shape[1:] or video.shape[3] % side or video.shape[4] % side:
         raise ValueError(
@@ -137,7 +67,7 @@ def _require_scoring(score_x: Tensor, score_y: Tensor, width: int, scoring: Scor
 def cap_embed(
     video: Tensor, patch_weight: Tensor, patch_bias: Tensor, score_x: Tensor, score_y: Tensor,
     merge_weight: Tensor, merge_bias: Tensor, *, window: int = ..., raster_weight: Tensor | None = ...,
-    compare_to: str = ..., score_grad: str = ..., temperature: float = ...,
+    compare_to: str = ..., score_grad: str = ..., temperature: float = ..., normalisation: Statistics | None = ...,
     return_partition: Literal[False] = ..., backend: str = ...,
 ) -> Tensor: ...  # fmt: skip
 
@@ -146,7 +76,7 @@ def cap_embed(
 def cap_embed(
     video: Tensor, patch_weight: Tensor, patch_bias: Tensor, score_x: Tensor, score_y: Tensor,
     merge_weight: Tensor, merge_bias: Tensor, *, window: int = ..., raster_weight: Tensor | None = ...,
-    compare_to: str = ..., score_grad: str = ..., temperature: float = ...,
+    compare_to: str = ..., score_grad: str = ..., temperature: float = ..., normalisation: Statistics | None = ...,
     return_partition: Literal[True], backend: str = ...,
 ) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
 
@@ -165,6 +95,7 @@ def cap_embed(
     compare_to: str = "mean",
     score_grad: str = "softsort",
     temperature: float = 0.25,
+    normalisation: Statistics | None = None,
     return_partition: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
@@ -181,6 +112,8 @@ def cap_embed(
         compare_to: score against the clip's "mean" frame, or "all" of its frames.
         score_grad: "softsort" gives Wx and Wy a straight-through gradient; "none" gives them none.
         temperature: softsort's, in standard deviations of a window's scores. It shapes only that gradient.
+        normalisation: each channel's (mean, std), for a uint8 `video`. It is folded into the stem. Such a video is
+            read in place if its channels are last in memory, as `frames.movedim(-1, 2)` leaves them.
         return_partition: also return order and scores, (B, T, windows, s), as `cap_partition` does.
     """
     require_shape("patch_weight", patch_weight, "C", "channels", "a", "a")
@@ -204,20 +137,19 @@ def cap_embed(
         merge_weight=merge_weight, merge_bias=merge_bias, raster_weight=raster_weight,
     )  # fmt: skip
 
-    weights = (patch_weight, patch_bias, score_x, score_y, merge_weight, merge_bias)
     if backend == "reference":
         tokens, order, scores = reference.cap_embed(
-            video,
-            *weights,
-            window=window,
-            raster_weight=raster_weight,
-            compare_to=compare_to,
-            score_grad=score_grad,
+            normalise(video, normalisation, patch_weight.dtype),
+            patch_weight, patch_bias, score_x, score_y, merge_weight, merge_bias,
+            window=window, raster_weight=raster_weight, compare_to=compare_to, score_grad=score_grad,
             temperature=temperature,
-        )
+        )  # fmt: skip
     else:
-        folded = fold(*weights, raster_weight)
-        tokens, order, scores = embed_folded(video, folded, dtype, window, scoring, backend)
+        paths = [merge_weight] if raster_weight is None else [merge_weight, raster_weight]
+        with without_autocast(video):
+            stem = folding.fold_stem(patch_weight, patch_bias, normalisation_of(video, normalisation))
+            folded = folding.fold_scoring(stem, score_x, score_y), folding.fold_merge(stem, paths, merge_bias, dtype)
+            tokens, order, scores = embed_folded(video, *folded, dtype, window, scoring, backend)
     return (tokens, order, scores.to(accumulator(dtype))) if return_partition else tokens
 
 
@@ -247,9 +179,6 @@ def cap_partition(
     _require_scoring(score_x, score_y, values, scoring)
     compute_dtype(patches=patches, score_x=score_x, score_y=score_y)
     dtype = patches.dtype  # sorting does not round, even under autocast
-    if backend == "auto" and values > _WIDEST_FOR_KERNELS:
-        backend = "torch"
-    backend = choose(backend, "cap", patches.device, dtype, size, values, score_x.shape[0], values)
     if backend == "reference":
         ranked, order, scores = reference.cap_partition(
             patches, score_x, score_y, compare_to=compare_to, score_grad=score_grad, temperature=temperature
@@ -257,10 +186,9 @@ def cap_partition(
         return ranked, order, scores.to(accumulator(dtype))
 
     # To the kernels this is a one-channel image, K wide, whose rows are the patches.
-    frames, windows = patches.flatten(2, 3)[:, :, None], Windows(1, values, size, 1, size, 1)
-    no_bias = score_x.new_zeros(score_x.shape[0])
-    with torch.autocast(patches.device.type, enabled=False):
-        rows, order, scores = _sorted_rows(
-            frames, dtype, windows, Affine(score_x, no_bias), Affine(score_y, no_bias), scoring, backend
-        )
+    frames = patches.flatten(2, 3)[:, :, None]
+    windows = Windows(patch_height=1, patch_width=values, height=size, width=1, slots=size)
+    weights = Affine(torch.stack([score_x, score_y]), score_x.new_zeros(2, score_x.shape[0]))
+    with without_autocast(patches):
+        rows, order, scores = _sort(frames, windows, weights, dtype, scoring, backend)
     return rows.view(patches.shape), order, scores

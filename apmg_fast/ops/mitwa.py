@@ -11,6 +11,13 @@ from apmg_fast.ops.arguments import accumulator, require_choice, require_shape
 from apmg_fast.ops.backends import BACKENDS
 from apmg_fast.reference import mitwa as reference
 
+_FLOOR = 0.05  # the least 1 - E, so that every weight is positive
+
+
+def stripe_bounds(rows: int, parts: int) -> list[tuple[int, int]]:
+    """Each stripe's first row, and the row after its last. They overlap unless `parts` divides `rows`."""
+    return [(math.floor(part * rows / parts), math.ceil((part + 1) * rows / parts)) for part in range(parts)]
+
 
 def mitwa_weights(
     activations: Tensor,
@@ -39,7 +46,7 @@ def mitwa_weights(
         return reference.mitwa_weights(activations, erased, parts, normalise)
 
     rows, columns = activations.shape[2:]
-    heights = [end - start for start, end in reference.stripe_rows(rows, parts)]
+    heights = [end - start for start, end in stripe_bounds(rows, parts)]
     negative_entropy = sum(height / sum(heights) * math.log(height / sum(heights)) for height in heights)
     row, part = torch.arange(rows, device=activations.device), torch.arange(parts, device=activations.device)[:, None]
     inside = ((row + 1) * parts > part * rows) & (row * parts < (part + 1) * rows)  # (parts, rows)
@@ -50,5 +57,5 @@ def mitwa_weights(
     p_part = inside.sum(1).to(activations.dtype) / sum(heights)
     p_joint = ((person * (1 - erased)).sum(3)[:, :, None] * inside).sum(-1) / (rows * columns)
     entropy = p_person * torch.log(p_joint / (p_part * p_person)) * negative_entropy
-    weights = torch.where(p_joint > 0, (1 - entropy).clamp_min(reference.FLOOR), reference.FLOOR)
+    weights = torch.where(p_joint > 0, (1 - entropy).clamp_min(_FLOOR), _FLOOR)
     return weights / weights.sum(1 if normalise == "time" else 2, keepdim=True)

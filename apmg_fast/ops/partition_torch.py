@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from apmg_fast.ops.windows import Windows, path
+from apmg_fast.ops.windows import Windows, centred, path
 
 # Hidden values per step on a CPU: few enough to stay in cache between the passes over them.
 _CPU_STEP = 1 << 19
@@ -20,6 +21,12 @@ def take_patches(patches: Tensor, order: Tensor) -> Tensor:
     order = order.reshape(-1, size)
     starts = torch.arange(order.shape[0], device=order.device)[:, None] * size
     return patches.reshape(-1, values).index_select(0, (order + starts).flatten()).view(patches.shape)
+
+
+def unsort(grad_rows: Tensor, order: Tensor, windows: Windows, shape: Sequence[int]) -> Tensor:
+    """The gradient of frames of this shape."""
+    grad_patches = take_patches(path(grad_rows, 0), order.argsort(-1))
+    return windows.frames(grad_patches + path(grad_rows, 1) if windows.paths == 2 else grad_patches, shape)
 
 
 def _in_steps(patches: Tensor) -> bool:
@@ -37,18 +44,16 @@ def _steps(scores: Tensor, hidden: int) -> Iterator[tuple[slice, slice]]:
 
 
 def _hidden(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(patches.to(weight.dtype), weight, bias.to(weight.dtype)).relu_().to(bias.dtype)
+    # In half precision the product would be rounded, which reorders patches.
+    return F.linear(patches.to(weight.dtype), weight, bias).relu_()
 
 
 def _scores(patches: Tensor, weight: Tensor, bias: Tensor, summary: Tensor) -> Tensor:
-    # A matrix product would round the scores to half precision and sum equal patches in unequal orders.
+    # A matrix product would sum equal patches in unequal orders.
     return _hidden(patches, weight, bias).mul_(summary[:, None, :, None]).sum(-1)
 
 
-def partition(
-    frames: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, windows: Windows
-) -> tuple[Tensor, Tensor, Tensor]:
-    patches = windows.patches(frames)
+def _sort(patches: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, windows: Windows) -> tuple[Tensor, ...]:
     if _in_steps(patches):
         scores = summary.new_empty(patches.shape[:4])
         for clips, span in _steps(scores, weight.shape[0]):
@@ -74,7 +79,7 @@ def _softsort_gradient(ranked: Tensor, grad_ranked: Tensor, scores: Tensor, temp
     return grad_gaps.sum(-2) - grad_gaps.sum(-1)
 
 
-def _score_gradients(
+def _step_gradients(
     rows: Tensor, grad_rows: Tensor, scores: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     ranked = path(rows, 0).to(weight.dtype)
@@ -82,11 +87,11 @@ def _score_gradients(
     hidden = _hidden(ranked, weight, bias)
     grad_summary = (grad_scores.mT @ hidden).sum((1, 3))
     grad_hidden = hidden.sign_().mul_(grad_scores).mul_(summary[:, None, :, None]).flatten(0, 3)
-    grad_weight = grad_hidden.to(weight.dtype).T @ ranked.flatten(0, 3)
+    grad_weight = grad_hidden.T @ ranked.flatten(0, 3)
     return grad_weight, grad_hidden.sum(0), grad_summary
 
 
-def score_gradients(
+def _score_gradients(
     rows: Tensor,
     grad_rows: Tensor,
     order: Tensor,
@@ -100,13 +105,57 @@ def score_gradients(
     scores = scores.gather(-1, order)
     with torch.autocast(rows.device.type, enabled=False):
         if not _in_steps(rows):
-            return _score_gradients(rows, grad_rows, scores, weight, bias, summary, temperature)
+            return _step_gradients(rows, grad_rows, scores, weight, bias, summary, temperature)
         grad_weight, grad_bias = bias.new_zeros(weight.shape), torch.zeros_like(bias)
         grad_summary = torch.zeros_like(summary)
         for step in _steps(scores, weight.shape[0]):
-            shares = _score_gradients(
+            shares = _step_gradients(
                 rows[step], grad_rows[step], scores[step], weight, bias, summary[step[0]], temperature
             )
             for total, share in zip((grad_weight, grad_bias, grad_summary[step[0]]), shares, strict=True):
                 total += share
-        return grad_weight.to(weight.dtype), grad_bias, grad_summary
+        return grad_weight, grad_bias, grad_summary
+
+
+class _Partition(torch.autograd.Function):
+    """A custom op would hide this from torch.compile and from ONNX export."""
+
+    @staticmethod
+    def forward(
+        frames: Tensor, weight: Tensor, bias: Tensor, summary: Tensor, dtype: torch.dtype, layout: list[int], _: float
+    ) -> tuple[Tensor, ...]:
+        windows = Windows(*layout)
+        return _sort(windows.cut(frames, dtype), weight, bias, summary, windows)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        frames, weight, bias, summary, _, layout, ctx.temperature = inputs
+        ctx.windows, ctx.shape = Windows(*layout), frames.shape
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*output, weight, bias, summary)
+
+    @staticmethod
+    def backward(ctx: Any, grad_rows: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        rows, order, *scoring = ctx.saved_tensors
+        grad_frames = unsort(grad_rows, order, ctx.windows, ctx.shape) if ctx.needs_input_grad[0] else None
+        if not any(ctx.needs_input_grad[1:4]):
+            return grad_frames, None, None, None, None, None, None
+        return grad_frames, *_score_gradients(rows, grad_rows, order, *scoring, ctx.temperature), None, None, None
+
+
+def partition(
+    frames: Tensor,
+    weights: Tensor,
+    biases: Tensor,
+    dtype: torch.dtype,
+    windows: Windows,
+    mean: bool,
+    temperature: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (weight_x, weight_y), (bias_x, bias_y) = weights.unbind(), biases.unbind()
+    # Eq. 5 is ReLU(Wx x) . r, where r sums ReLU(Wy y) over the window: one vector per clip and window.
+    compared = frames.detach()
+    compared = compared.mean(1, keepdim=True, dtype=weights.dtype) if mean else compared.to(weights.dtype)
+    patches = windows.patches(centred(compared) if frames.dtype == torch.uint8 else compared)
+    summary = F.relu(F.linear(patches, weight_y, bias_y)).sum((1, 3))
+    return _Partition.apply(frames, weight_x, bias_x, summary, dtype, list(windows), temperature)

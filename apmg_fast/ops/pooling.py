@@ -2,60 +2,79 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from apmg_fast.ops.arguments import dense, require_shape
-from apmg_fast.ops.backends import choose, kernels
+from apmg_fast.ops.arguments import accumulator, dense, require_shape
+from apmg_fast.ops.backends import kernels
+from apmg_fast.ops.choice import choose
+from apmg_fast.ops.record import Op, normal
+from apmg_fast.ops.registration import operator
 from apmg_fast.reference import pooling as reference
 
+_MIN_NORM = 1e-8  # a shorter vector has no direction: its cosines are 0 and pass no gradient
 
-def _outputs(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+
+class PoolSizes(NamedTuple):
+    groups: int
+    width: int
+
+
+def _outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], *x.shape[2:]), x.new_empty(x.shape[:3], dtype=torch.float32)
-
-
-@torch.library.custom_op("apmg_fast::cosine_pool", mutates_args=())
-def pool_op(x: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    out, logits = _outputs(x, backend)
-    if x.numel():
-        kernels(backend).cosine_pool(dense(x), out, logits, reference.MIN_NORM)
-    return out, logits
 
 
 def _gradient(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("apmg_fast::cosine_pool_backward", mutates_args=())
-def pool_backward_op(x: Tensor, logits: Tensor, grad_out: Tensor, backend: str) -> Tensor:
+@operator("cosine_pool_backward", _gradient)
+def _pool_backward(x: Tensor, logits: Tensor, grad_out: Tensor, variant: str) -> Tensor:
     grad_x = _gradient(x)
     if x.numel():
-        kernels(backend).cosine_pool_gradient(*map(dense, (x, logits, grad_out)), grad_x, reference.MIN_NORM)
+        kernels(variant).cosine_pool_gradient(*map(dense, (x, logits, grad_out)), grad_x, _MIN_NORM)
     return grad_x
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Tensor]) -> None:
-    x, ctx.backend = inputs
+    x, ctx.variant = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(x, output[1])
 
 
 def _backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor, None]:
-    return pool_backward_op(*ctx.saved_tensors, grad_out, ctx.backend), None
+    return _pool_backward(*ctx.saved_tensors, grad_out, ctx.variant), None
 
 
-pool_op.register_fake(_outputs)
-pool_op.register_autograd(_backward, setup_context=_save)
-pool_backward_op.register_fake(_gradient)
+@operator("cosine_pool", _outputs, _save, _backward)
+def _pool(x: Tensor, variant: str) -> tuple[Tensor, Tensor]:
+    out, logits = _outputs(x)
+    if x.numel():
+        kernels(variant).cosine_pool(dense(x), out, logits, _MIN_NORM)
+    return out, logits
 
 
 def frame_weights(x: Tensor) -> Tensor:
     """The weights of Eq. 10-12, in at least fp32: (B, T, G, C) -> (B, T, G)."""
-    unit = reference.directions(x)
+    x = x.to(accumulator(x.dtype))
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    unit = x / norm.masked_fill(norm <= _MIN_NORM, torch.inf)
     return (unit * (unit.sum(1, keepdim=True) - unit)).sum(-1).softmax(1)
+
+
+def _run(variant: str, sizes: PoolSizes, dtype: torch.dtype, x: Tensor) -> tuple[Tensor]:
+    return ((frame_weights(x)[..., None] * x).sum(1).to(dtype) if variant == "torch" else _pool(x, variant)[0],)
+
+
+def _inputs(sizes: PoolSizes, frames: int, generator: torch.Generator) -> list[Tensor]:
+    clips = max(1, frames // 8)
+    return [(normal(generator, clips, 8, *sizes) + normal(generator, clips, 1, *sizes)).requires_grad_()]
+
+
+COSINE_POOL = Op("temporal_cosine_pool", PoolSizes(7, 768), lambda dtype: (dtype,), _inputs, _run)
 
 
 def temporal_cosine_pool(x: Tensor, *, backend: str = "auto") -> Tensor:
@@ -66,9 +85,7 @@ def temporal_cosine_pool(x: Tensor, *, backend: str = "auto") -> Tensor:
     require_shape("x", x, "B", "T", "G", "C")
     if x.shape[1] == 0:
         raise ValueError(f"x needs at least one frame, got shape {tuple(x.shape)}")
-    backend = choose(backend, "temporal_cosine_pool", x.device, x.dtype, x.shape[3])
     if backend == "reference":
         return reference.temporal_cosine_pool(x)
-    if backend == "torch":
-        return (frame_weights(x)[..., None] * x).sum(1).to(x.dtype)
-    return pool_op(x, backend)[0]
+    sizes = PoolSizes(x.shape[2], x.shape[3])
+    return _run(choose(COSINE_POOL, backend, sizes, x.dtype, x), sizes, x.dtype, x)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -19,14 +20,20 @@ class Windows(NamedTuple):
     patch_width: int
     height: int
     width: int
-    slots: int
-    paths: int
+    slots: int = 1
+    paths: int = 1
 
     def patches(self, frames: Tensor) -> Tensor:
         """(B, T, channels, H, W) -> (B, T, windows, s, K)."""
         cut = frames.unflatten(4, (-1, self.width, self.patch_width))
         cut = cut.unflatten(3, (-1, self.height, self.patch_height))
         return cut.permute(0, 1, 3, 6, 4, 7, 2, 5, 8).flatten(6).flatten(4, 5).flatten(2, 3)
+
+    def cut(self, frames: Tensor, dtype: torch.dtype) -> Tensor:
+        """`patches` in `dtype`, with uint8 pixels centred."""
+        if frames.dtype == torch.uint8:
+            return centred(self.patches(frames).to(dtype))
+        return self.patches(frames.to(dtype))
 
     def frames(self, patches: Tensor, shape: Sequence[int]) -> Tensor:
         """The inverse of `patches`, for frames of this shape."""
@@ -40,6 +47,11 @@ class Windows(NamedTuple):
         size, pixels = self.height * self.width, self.patch_height * self.patch_width
         count = height * width // (size * pixels)
         return clips, length, count, size // self.slots, self.paths, self.slots, channels * pixels
+
+
+def centred(pixels: Tensor) -> Tensor:
+    """0 to 255 -> -1 to 1, in place. Whole pixels stay exact, even in bf16."""
+    return pixels.sub_(128).div_(128)
 
 
 def path(rows: Tensor, index: int) -> Tensor:

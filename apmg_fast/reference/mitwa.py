@@ -1,4 +1,4 @@
-"""Mutual information-temporal weight aggregation, FSE + MI-TWA Eq. 1-5, one stripe at a time."""
+"""Mutual information-temporal weight aggregation, FSE + MI-TWA Eq. 1-3, one stripe at a time."""
 
 from __future__ import annotations
 
@@ -32,9 +32,3 @@ def mitwa_weights(activations: Tensor, erased: Tensor, parts: int, normalise: st
         columns.append(torch.where(p_joint > 0, (1 - entropy).clamp_min(FLOOR), FLOOR))
     weights = torch.stack(columns, dim=-1)
     return weights / weights.sum(1 if normalise == "time" else 2, keepdim=True)  # Eq. 3
-
-
-def aggregate(global_features: Tensor, part_features: Tensor, weights: Tensor) -> Tensor:
-    """Eq. 4-5: (B, T, C) and (B, T, parts, D) -> the joined feature (B, C + parts * D)."""
-    parts = (weights[..., None] * part_features).sum(1)
-    return torch.cat([global_features.mean(1), parts.flatten(1)], dim=1)

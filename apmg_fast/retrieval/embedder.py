@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
@@ -21,14 +22,17 @@ from apmg_fast.data.listing import entries
 from apmg_fast.data.loading import Clips, decode
 from apmg_fast.data.records import Tracklet
 from apmg_fast.data.sampling import evaluation_clips
-from apmg_fast.data.transforms import Normalise
-from apmg_fast.devices import autocast, pick_device, pick_dtype
+from apmg_fast.devices import pick_device, pick_dtype
+from apmg_fast.graphs import Replayed
 from apmg_fast.metrics.distances import as_array
 from apmg_fast.models.checkpoint import Checkpoint, load_checkpoint
 from apmg_fast.retrieval.settings import Machine, Sampling
 from apmg_fast.settings import require_known
 
 Source = Tracklet | str | os.PathLike[str] | Sequence[Frame] | NDArray[Any] | Tensor
+Owners = tuple[int, ...]  # for each clip of a batch, its tracklet
+
+_BATCHES_BEFORE_A_GRAPH = 8  # so that a short job does not pay for a capture
 
 
 def _frames(source: Source) -> Any:
@@ -56,12 +60,11 @@ class Embedder(nn.Module):
         device = pick_device(machine.device)
         self.dtype = pick_dtype(machine.precision, device, training=False)
         self.model = checkpoint.model.freeze(self.dtype)
-        self.normalise = Normalise(self.model.mean, self.model.std)
         self.to(device).eval()
 
     @property
     def device(self) -> torch.device:
-        return self.normalise.scale.device
+        return next(self.parameters()).device
 
     @property
     def has_cameras(self) -> bool:
@@ -74,18 +77,16 @@ class Embedder(nn.Module):
                 f"frames must be uint8 (B, T, height, width, 3), got {frames.dtype} {tuple(frames.shape)}; "
                 "for normalised video, call .model"
             )
-        video = self.normalise(frames)
-        with autocast(frames.device, self.dtype):
-            features = self.model(video, cameras).float()
-            if self.sampling.test_flip:
-                features = features + self.model(video.flip(-1), cameras)
+        features = self.model(frames.movedim(-1, 2), cameras).float()
+        if self.sampling.test_flip:
+            features = features + self.model(frames.flip(3).movedim(-1, 2), cameras)
         return F.normalize(features.flatten(1))
 
     def camera_indices(self, cameras: Sequence[str | None]) -> Tensor:
         """Names from `site.cameras` as embedding rows; any other is -1, the neutral embedding."""
         return torch.tensor(self.site.camera_indices(cameras), dtype=torch.int64)
 
-    def _requests(self, tracklets: Sequence[Source]) -> Iterator[tuple[Clips, tuple[int, ...]]]:
+    def _requests(self, tracklets: Sequence[Source]) -> Iterator[tuple[Clips, Owners]]:
         def clips() -> Iterator[tuple[list[Frame], int]]:
             for owner, source in enumerate(tracklets):
                 frames = _frames(source)
@@ -96,6 +97,27 @@ class Embedder(nn.Module):
         stream = clips()
         while batch := list(itertools.islice(stream, max(1, self.machine.batch_frames // self.sampling.test_frames))):
             yield [clip for clip, _ in batch], tuple(owner for _, owner in batch)
+
+    def _features(self, batches: Iterator[tuple[Tensor, Owners]], rows: Tensor) -> Iterator[tuple[Tensor, Owners]]:
+        """Each batch's embeddings on the host. A GPU has the next batch queued before one is waited for."""
+        compute = Replayed(self, self, self.device, _BATCHES_BEFORE_A_GRAPH)
+        queue: collections.deque[tuple[Tensor, Owners, torch.cuda.Event | None]] = collections.deque()
+
+        def oldest() -> tuple[Tensor, Owners]:
+            features, owners, arrived = queue.popleft()
+            if arrived is not None:
+                arrived.synchronize()
+            return features, owners
+
+        for frames, owners in batches:
+            features = compute(frames, rows[list(owners)]).to("cpu", non_blocking=frames.is_cuda)
+            queue.append(
+                (features, owners, torch.cuda.current_stream(self.device).record_event() if frames.is_cuda else None)
+            )
+            if len(queue) > 1:
+                yield oldest()
+        while queue:
+            yield oldest()
 
     @torch.no_grad()
     def embed(
@@ -118,9 +140,8 @@ class Embedder(nn.Module):
             total=len(tracklets), desc="embedding", unit="tracklet", leave=False, disable=None if progress else True
         )
         with contextlib.closing(batches), bar:
-            for frames, owners in batches:
+            for features, owners in self._features(batches, rows):
                 index = torch.tensor(owners)
-                features = self(frames, rows[index].to(self.device)).cpu()
                 if not len(sums):
                     sums = torch.zeros(len(tracklets), features.shape[1])
                 sums.index_add_(0, index, features)

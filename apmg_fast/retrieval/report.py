@@ -22,7 +22,6 @@ from torch.nn import functional as F
 from apmg_fast.data import Tracklet, read_dataset
 from apmg_fast.data.images import read_frame
 from apmg_fast.data.sampling import even_frames
-from apmg_fast.devices import autocast
 from apmg_fast.files import write_text
 from apmg_fast.models.checkpoint import fingerprint
 from apmg_fast.retrieval.embedder import Embedder, load
@@ -55,9 +54,8 @@ def _view(embedder: Embedder, tracklet: Tracklet, known: Sequence[str], with_map
     indices = even_frames(len(tracklet), embedder.sampling.test_frames)
     frames = np.stack([read_frame(tracklet.path(index), config.height, config.width) for index in indices])
     cameras = embedder.camera_indices([tracklet.camera if tracklet.camera in known else None])
-    video = embedder.normalise(torch.from_numpy(frames)[None].to(embedder.device))
-    with autocast(embedder.device, embedder.dtype):
-        explanation = embedder.model.explain(video, cameras.to(embedder.device))
+    video = torch.from_numpy(frames)[None].to(embedder.device).movedim(-1, 2)
+    explanation = embedder.model.explain(video, cameras.to(embedder.device))
     weights = explanation.frame_weights[0].float().mean(-1)
     view = {"name": tracklet.name, "frames": _strip(frames), "weights": (weights / weights.sum()).tolist()}
     if with_maps:

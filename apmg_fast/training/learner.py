@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from apmg_fast import ranks
-from apmg_fast.data.transforms import Normalise, flip_and_crop, frame_erasure, random_erasing
+from apmg_fast.data.transforms import flip_and_crop, frame_erasure, random_erasing
 from apmg_fast.devices import autocast, pick_dtype
+from apmg_fast.graphs import Replayed
 from apmg_fast.models.apmg import APMG
 from apmg_fast.models.base import VideoModel
 from apmg_fast.training.settings import Execution, Training
@@ -47,7 +48,7 @@ def rate_factor(training: Training, step: int, steps_per_epoch: int) -> float:
     return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
 
-def _optimizer(objective: Objective, training: Training) -> torch.optim.Optimizer:
+def _optimizer(objective: Objective, training: Training, device: torch.device) -> torch.optim.Optimizer:
     model = objective.model
     scaled = [(module, training.new_rate_scale) for module in (objective.criterion, *model.new_modules())]
     if isinstance(model, APMG):
@@ -58,15 +59,18 @@ def _optimizer(objective: Objective, training: Training) -> torch.optim.Optimize
         if parameter.requires_grad:
             by_scale.setdefault(scales.get(parameter, 1.0), []).append(parameter)
     groups = [{"params": group, "peak": training.learning_rate * scale} for scale, group in by_scale.items()]
+    on_gpu = device.type == "cuda"
+    for group in groups if on_gpu else ():  # a graph would keep a number as it was when captured
+        group["lr"] = torch.zeros((), device=device)
     options: dict[str, Any] = {"lr": training.learning_rate, "weight_decay": training.weight_decay, "fused": True}
     if training.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, momentum=0.9, **options)
         # Fused SGD leaves new momentum uninitialised if fp16 scaling skips the first step.
-        for group in by_scale.values():
-            for parameter in group:
+        for parameters in by_scale.values():
+            for parameter in parameters:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
-    return torch.optim.Adam(groups, decoupled_weight_decay=training.optimizer == "adamw", **options)
+    return torch.optim.Adam(groups, decoupled_weight_decay=training.optimizer == "adamw", capturable=on_gpu, **options)
 
 
 def choose_attention(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -100,41 +104,59 @@ class Learner:
         choose_attention(model, device, self.dtype)
         self.objective = Objective(model, identities).to(device).train()
         self.result = copy.deepcopy(model).requires_grad_(False) if training.averaging else model
-        self.normalise = Normalise(model.mean, model.std).to(device)
-        self.optimizer = _optimizer(self.objective, training)
+        self.optimizer = _optimizer(self.objective, training, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.forward: Any = self.objective
         if ranks.count() > 1:
             self.forward = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
         if execution.compile:
             self.forward = torch.compile(self.forward, dynamic=False)
+        self.update = Replayed(self._update, self.objective, device, patience=2, state=self._changing)
+        self.update.may_capture &= ranks.count() == 1
 
     def _augment(self, frames: Tensor) -> tuple[Tensor, Tensor | None]:
-        training = self.training
-        video = self.normalise(flip_and_crop(frames, training.flip_probability, training.padding))
+        training, model = self.training, self.objective.model
+        video = flip_and_crop(frames, training.flip_probability, training.padding).movedim(-1, 2)
+        options: dict[str, Any] = {
+            "fill": training.erase_fill,
+            "inplace": True,
+            "normalisation": (model.mean, model.std),
+        }
         if training.erasing == "fse":
-            shape = training.erase_height, training.erase_width
-            return frame_erasure(video, training.erase_probability, *shape, training.erase_fill, inplace=True)
+            return frame_erasure(
+                video, training.erase_probability, training.erase_height, training.erase_width, **options
+            )
         if training.erasing == "random":
-            return random_erasing(video, training.erase_probability, training.erase_fill, inplace=True)
+            return random_erasing(video, training.erase_probability, **options)
         return video, None
 
     def step(self, frames: Tensor, cameras: list[int], labels: list[int], rate: float) -> Tensor:
         """Learn from this rank's uint8 clips; `labels` cover all ranks. Returns loss and spread, on the device."""
-        training = self.training
         video, erased = self._augment(frames)
-        shown = torch.tensor(cameras).masked_fill(torch.rand(len(cameras)) < training.camera_dropout, -1)
-        shown, targets = (tensor.to(self.device, non_blocking=True) for tensor in (shown, torch.tensor(labels)))
-        with autocast(self.device, self.dtype):
-            loss, spread = self.forward(video, shown, erased, targets)
+        shown = torch.tensor(cameras).masked_fill(torch.rand(len(cameras)) < self.training.camera_dropout, -1)
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(group["peak"] * rate)
+            else:
+                group["lr"] = group["peak"] * rate
+        return self.update(video, shown, torch.tensor(labels), *([] if erased is None else [erased]))
 
+    def _changing(self) -> list[Tensor]:
+        """Every tensor that `_update` writes to."""
+        models = [self.objective, self.result] if self.training.averaging else [self.objective]
+        moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+        scaling = [tensor for tensor in (self.scaler._scale, self.scaler._growth_tracker) if tensor is not None]
+        return [*(tensor for model in models for tensor in model.state_dict().values()), *moments, *scaling]
+
+    def _update(self, video: Tensor, cameras: Tensor, labels: Tensor, erased: Tensor | None = None) -> Tensor:
+        training = self.training
         self.optimizer.zero_grad()
+        with autocast(self.device, self.dtype):
+            loss, spread = self.forward(video, cameras, erased, labels)
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         if training.clip_gradients:
             nn.utils.clip_grad_norm_(self.objective.parameters(), training.clip_gradients, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if training.averaging:

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+# A class token leaves one token over after whole tiles. It goes in the narrowest tile that `tl.dot` takes.
+TAIL = tl.constexpr(16)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def load_tile(

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apmg_kernels.blocks import load_rows
-from apmg_kernels.launch import launch
+from apmg_kernels.launch import cover, launch
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def cosine_pool_gradient_kernel(
 
 def _launch(kernel: Any, x: Tensor, *arguments: Any) -> None:
     clips, length, groups, width = x.shape
-    block_c = triton.next_power_of_2(width)
+    block_c = cover(width)
     launch(
         kernel, (clips * groups,), x, *arguments, length,
         GROUPS=groups, WIDTH=width, BLOCK_T=min(8, max(1, 8192 // block_c)), BLOCK_C=block_c,

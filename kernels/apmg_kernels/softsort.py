@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from apmg_kernels.blocks import dot, load_rows, load_tile, relu, slot_offset, store_tile
-from apmg_kernels.launch import block, launch, tiles
+from apmg_kernels.launch import block, launch, steps, tiles
 
 
 @triton.jit(do_not_specialize=["windows"])
@@ -65,7 +65,7 @@ def softsort_gradient(
     windows, span = order.numel() // size, block(size, 64)
     group = 4 if span == 16 else 1
     launch(
-        softsort_kernel, (triton.cdiv(windows, group),),
+        softsort_kernel, (steps(windows, group),),
         rows, grad_rows, order, scores, grad_scores, temperature, windows,
         SIZE=size, VALUES=values, SLOTS=slots, PATHS=paths, GROUP=group, SPAN=span, BLOCK_K=16,
         num_warps=8 if span == 64 else 4, num_stages=2,
@@ -147,12 +147,13 @@ def score_gradient(
     grad_weight: Tensor,
     grad_bias: Tensor,
     grad_summary: Tensor,
+    tiling: int = 0,
 ) -> None:
     clips, length, windows, parts, paths, slots, values = rows.shape
-    tile = tiles("score_gradient", rows.dtype)
+    tile = tiles("score_gradient", rows.dtype, tiling)
     block_d, block_k = block(len(weight), tile.outer), block(values, tile.inner)
     launch(
-        score_gradient_kernel, (len(grad_weight), triton.cdiv(len(weight), block_d), triton.cdiv(values, block_k)),
+        score_gradient_kernel, (len(grad_weight), steps(len(weight), block_d), steps(values, block_k)),
         rows, grad_scores, weight, bias, summary, grad_weight, grad_bias, grad_summary, clips, length,
         WINDOWS=windows, SIZE=parts * slots, VALUES=values, HIDDEN=len(weight), SLOTS=slots, PATHS=paths,
         BLOCK_D=block_d, BLOCK_M=tile.across, BLOCK_K=block_k,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
-
-MAX_WINDOW_PATCHES, MAX_TOKENS, MAX_POOL_WIDTH = 64, 8191, 8192
 
 
 def device_refusal(device: torch.device) -> str | None:
@@ -18,11 +19,18 @@ def device_refusal(device: torch.device) -> str | None:
     return None
 
 
-def shape_refusal(op: str, sizes: tuple[int, ...]) -> str | None:
-    if op == "cap" and sizes[0] > MAX_WINDOW_PATCHES:
-        return f"a window may hold up to {MAX_WINDOW_PATCHES} patches (window=8), not {sizes[0]}"
-    if op == "grouped_attention" and sizes[0] > MAX_TOKENS:
-        return f"tokens may hold up to {MAX_TOKENS} per frame, not {sizes[0]}"
-    if op == "temporal_cosine_pool" and sizes[0] > MAX_POOL_WIDTH:
-        return f"x may be up to {MAX_POOL_WIDTH} wide, not {sizes[0]}"
-    return None
+def _up_to(size: str, limit: int, rule: str) -> Callable[[Any], str | None]:
+    return lambda sizes: f"{rule.format(limit)}, not {getattr(sizes, size)}" if getattr(sizes, size) > limit else None
+
+
+# For each op that has kernels here: its sizes -> why they are not covered, or None.
+SHAPE_REFUSALS = {
+    "partition": _up_to("patches", 64, "a window may hold up to {} patches (window=8)"),
+    "grouped_attention": _up_to("length", 8191, "tokens may hold up to {} per frame"),
+    "temporal_cosine_pool": _up_to("width", 8192, "x may be up to {} wide"),
+    "add_norm": _up_to("width", 2048, "tokens may be up to {} wide"),
+    "packed_attention": lambda sizes: (
+        None if sizes.head_width in (16, 32, 64, 128) else "heads must be 16, 32, 64 or 128 wide"
+    ),
+    "mlp": lambda sizes: "its widths must be multiples of 8" if sizes.width % 8 or sizes.hidden % 8 else None,
+}

@@ -22,24 +22,26 @@ def patch(monkeypatch):
     cast = InterpreterBuilder.cast_impl
 
     def call_with_spans(self, *arguments, **constants):
-        spans[:] = [(a.data_ptr(), a.data_ptr() + a.nbytes) for a in arguments if isinstance(a, torch.Tensor)]
+        tensors = [getattr(argument, "base", argument) for argument in arguments]  # a descriptor has its tensor there
+        spans[:] = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if isinstance(t, torch.Tensor)]
         with np.errstate(all="ignore"):
             return call(self, *arguments, **constants)
 
     def check(pointers, mask):
-        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        if used.size:
-            low, high = used.min(), used.max()
-            assert any(start <= low and high < end for start, end in spans), "out-of-bounds access"
+        """Each row of a tile must lie within one argument."""
+        addresses = np.atleast_2d(pointers.data)
+        unused = ~np.broadcast_to(mask.data, addresses.shape).astype(bool)
+        within = [(((start <= addresses) & (addresses < end)) | unused).all(-1) for start, end in spans]
+        assert np.any(within, axis=0).all(), "out-of-bounds access"
 
-    def checked_load(self, pointers, mask, other, *rest):
+    def checked_load(self, pointers, mask, other, *rest, **options):
         check(pointers, mask)
         assert other is not None or mask.data.all(), "a masked load with no `other` is undefined on a GPU"
-        return load(self, pointers, mask, other, *rest)
+        return load(self, pointers, mask, other, *rest, **options)
 
-    def checked_store(self, pointers, value, mask, *rest):
+    def checked_store(self, pointers, value, mask, *rest, **options):
         check(pointers, mask)
-        return store(self, pointers, value, mask, *rest)
+        return store(self, pointers, value, mask, *rest, **options)
 
     def rounding_cast(self, source, target):
         if target.scalar != tl.bfloat16:

@@ -11,6 +11,7 @@ from apmg_fast.reference import cap as reference_cap
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
+halves = pytest.mark.parametrize("dtype", DTYPES[1:], ids=["fp16", "bf16"])
 
 # In units of a tensor's largest value: one rounding step in half precision, and in fp32 the noise of
 # summing in another order.
@@ -38,7 +39,10 @@ class Case:
     options: dict = field(default_factory=dict)
 
     def to(self, dtype=None, device=DEVICE):
-        tensors = {name: t.detach().to(device, dtype).requires_grad_() for name, t in self.tensors.items()}
+        tensors = {
+            name: t.detach().to(device, dtype).requires_grad_() if t.is_floating_point() else t.to(device)
+            for name, t in self.tensors.items()
+        }
         return Case(self.op, tensors, self.options)
 
     def with_tensors(self, **tensors):
@@ -52,18 +56,21 @@ class Case:
     def run(self, backend, order=None):
         """Output, order and scores; the last two are None for ops that do not sort."""
         if order is not None:
-            return getattr(reference_cap, self.op)(**self.tensors, **self.options, order=order)
+            arguments = self.tensors | self.options
+            if statistics := arguments.pop("normalisation", None):
+                mean, std = torch.tensor(statistics, dtype=torch.float64, device=order.device)[..., None, None]
+                arguments["video"] = ((arguments["video"].double() / 255 - mean) / std).to(arguments["patch_weight"])
+            return getattr(reference_cap, self.op)(**arguments, order=order)
         extra = {"return_partition": True} if self.op == "cap_embed" else {}
-        try:
-            result = getattr(ops, self.op)(**self.tensors, **self.options, **extra, backend=backend)
-        except ops.BackendError as error:
-            if backend != "cuda":
-                raise
-            pytest.skip(str(error))
+        result = getattr(ops, self.op)(**self.tensors, **self.options, **extra, backend=backend)
         return result if isinstance(result, tuple) else (result, None, None)
 
+    @property
+    def leaves(self):
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.is_floating_point()}
+
     def gradients(self, out, grad):
-        return torch.autograd.grad(out, list(self.tensors.values()), grad.to(out.dtype), allow_unused=True)
+        return torch.autograd.grad(out, list(self.leaves.values()), grad.to(out.dtype), allow_unused=True)
 
     def results(self, backend):
         """The output and every gradient."""
@@ -86,6 +93,12 @@ def cap(clips=2, length=2, size=(32, 16), width=32, hidden=16, patch=4, window=4
     if raster:
         tensors["raster_weight"] = torch.randn(width, slots, width) * (slots * width) ** -0.5
     return Case("cap_embed", tensors, {"window": window, **options})
+
+
+def cap_on_pixels(*sizes, **options):
+    case = cap(*sizes, normalisation=((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), **options)
+    pixels = torch.randint(256, case.tensors["video"].movedim(2, -1).shape, dtype=torch.uint8)
+    return case.with_tensors(video=pixels.movedim(-1, 2))
 
 
 def partition(clips=2, length=2, windows=3, size=16, values=32, hidden=16, **options):
@@ -127,7 +140,16 @@ def check(case, backend, dtype, autocast=None, half_input=False):
 
     grad = torch.randn(out.shape).to(out)
     gradients = ours.gradients(out, grad), exact.gradients(exact_out, grad), plain.gradients(plain_out, grad)
-    for name, got, wanted, rounded in zip(case.tensors, *gradients, strict=True):
+    for name, got, wanted, rounded in zip(case.leaves, *gradients, strict=True):
         assert (got is None) == (wanted is None), name
         if got is not None:
             assert_accurate(f"gradient of {name}", got, wanted, rounded, precision)
+
+
+def check_or_refusal(case, backend, dtype, cuda_refuses):
+    """`cuda_refuses` is part of the reason that the cuda backend gives, or None if it covers the case."""
+    if backend == "cuda" and cuda_refuses:
+        with pytest.raises(ops.BackendError, match=cuda_refuses):
+            check(case, backend, dtype)
+    else:
+        check(case, backend, dtype)

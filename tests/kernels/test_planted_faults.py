@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from apmg_fast.ops import backends
-from tests.harness.emulation import CSRC, EmulatorError, Emulators
-from tests.harness.oracle import DEVICE, attention, cap, check
+from tests.harness.oracle import DEVICE, cap, check
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="these checks stand in for a GPU")
 
@@ -39,20 +38,3 @@ def test_triton(backend, tmp_path, monkeypatch, right, wrong, symptom):
     monkeypatch.setattr(package, "partition", faulty.partition)
     with pytest.raises(Exception, match=symptom):
         check(cap(), backend, torch.float32)
-
-
-@pytest.mark.skipif(not backends.is_built("cuda"), reason="the CUDA extension is not built")
-def test_cuda(tmp_path, monkeypatch):
-    sources = shutil.copytree(CSRC, tmp_path / "csrc")
-    plant(sources / "partition.cuh", "order[window * kTile + rank]", "order[window * kTile + rank + 1]")
-    after_staging = "first_row, rows, channel, shape.width);\n"
-    plant(sources / "attention.cuh", after_staging + "    __syncthreads();", after_staging)
-    with Emulators(tmp_path, sources) as emulators:
-        emulators.patch(monkeypatch)
-        with pytest.raises(EmulatorError, match="heap-buffer-overflow"):
-            check(cap(), "cuda", torch.float32)
-        with pytest.raises(EmulatorError, match="order of the threads"):
-            check(attention(), "cuda", torch.float32)
-        emulators.patch(monkeypatch, "thread")
-        with pytest.raises(EmulatorError, match="data race"):
-            check(attention(), "cuda", torch.float32)

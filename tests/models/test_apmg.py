@@ -84,7 +84,7 @@ def test_mean_pooling_and_fixed_scores():
         assert (model.embed.score_x.grad is not None and bool(model.embed.score_x.grad.any())) == (score_grad != "none")
 
 
-def test_r15_unknown_cameras_get_the_neutral_embedding():
+def test_unknown_cameras_get_the_neutral_embedding():
     model, video = small(cameras=6).eval(), clips()
     model.cameras.weight.data.normal_()
     neutral = model(video)

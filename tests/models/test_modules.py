@@ -1,4 +1,4 @@
-"""The modules that users put into their own models."""
+"""The embeddings and losses that users put into their own models."""
 
 import math
 import runpy
@@ -6,81 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from timm.layers import RmsNorm
-from timm.models.vision_transformer import Block, ResPostBlock
 
 from apmg_fast import nn
-from apmg_fast.reference.loss import batch_hard_triplet
-from tests.harness.oracle import DEVICE, assert_accurate, dtypes
-
-
-def blocks(count=3, depth=1, **options):
-    branches = [torch.nn.Sequential(*(Block(64, 4, **options) for _ in range(depth))) for _ in range(count)]
-    for branch in branches:
-        for parameter in branch.parameters():  # so that no bias or scale can be forgotten unnoticed
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    return [branch if depth > 1 else branch[0] for branch in branches]
-
-
-def results(module, x):
-    torch.manual_seed(1)
-    x = x.detach().requires_grad_()
-    out = module(x)
-    grad = torch.randn(out.shape).to(out)
-    return [out, *torch.autograd.grad(out, [x, *module.parameters()], grad)]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"qkv_bias": True},
-        {"qkv_bias": False, "proj_bias": False},
-        {"qkv_bias": True, "init_values": 0.5, "drop_path": 0.4},
-        {"qkv_bias": True, "scale_attn_norm": True},
-        {"qkv_bias": True, "depth": 2},
-    ],
-    ids=str,
-)
-def test_head_is_exact(options):
-    branches, tokens = blocks(**options), torch.randn(3, 17, 64, dtype=torch.float64)
-    fast, literal = (nn.MultiGranularityHead(branches, 4, backend=name).double() for name in ("torch", "reference"))
-    assert fast(tokens).shape == (3, 7, 64)
-    torch.testing.assert_close(results(fast, tokens), results(literal, tokens), rtol=1e-9, atol=1e-10)
-
-
-@dtypes
-def test_head_on_each_backend(backend, dtype):
-    branches, tokens = blocks(qkv_bias=True), torch.randn(4, 33, 64, device=DEVICE)
-    fast, literal = (nn.MultiGranularityHead(branches, 4, backend=name).to(DEVICE) for name in (backend, "reference"))
-    with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-        got, plain = results(fast, tokens), results(literal, tokens)
-    exact = results(literal.double(), tokens.double())
-    for name, *tensors in zip(["output", "tokens", *dict(fast.named_parameters())], got, exact, plain, strict=True):
-        assert_accurate(name, *tensors, dtype)
-
-
-def test_head_takes_an_empty_batch():
-    assert nn.MultiGranularityHead(blocks(), 4)(torch.zeros(0, 17, 64)).shape == (0, 7, 64)
-
-
-@pytest.mark.parametrize(
-    ("block", "reason"),
-    [
-        (lambda: Block(64, 4, qk_norm=True), "qk_norm"),
-        (lambda: Block(64, 4, attn_drop=0.1), "attention dropout"),
-        (lambda: Block(64, 4, norm_layer=RmsNorm), "not a LayerNorm"),
-        (lambda: ResPostBlock(64, 4), "pre-norm"),
-    ],
-)
-def test_head_refuses_blocks_that_it_cannot_compute_exactly(block, reason):
-    with pytest.raises(ValueError, match=reason):
-        nn.MultiGranularityHead([block()], 4, (1,))
-    assert nn.MultiGranularityHead([block()], 4, (1,), "reference")(torch.randn(1, 5, 64)).shape == (1, 1, 64)
-
-
-def test_head_refuses_stripes_that_cut_a_row():
-    with pytest.raises(ValueError, match=r"cut a row.*\[1, 2, 3, 6\]"):
-        nn.MultiGranularityHead(blocks(), rows=6)
+from apmg_fast.nn.loss import batch_hard_triplet
+from tests.harness.alterations import results
+from tests.harness.oracle import DEVICE
 
 
 @pytest.mark.parametrize("kind", [nn.CAPEmbed, nn.UnsortedEmbed])
@@ -129,3 +59,45 @@ def test_loss_weights_follow_equation_17_and_repeated_clips_are_safe():
 def test_the_drop_in_example_learns():
     losses = runpy.run_path(Path(__file__).parents[2] / "examples" / "own_model.py")["main"]()
     assert losses[-1] < losses[0] / 2
+
+
+NORMALISATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def pixels_and_floats():
+    pixels = torch.randint(256, (2, 3, 32, 16, 3), dtype=torch.uint8, device=DEVICE).movedim(-1, 2)
+    mean, std = torch.tensor(NORMALISATION, dtype=torch.float64, device=DEVICE)[..., None, None]
+    return pixels, (pixels.double() / 255 - mean) / std
+
+
+@pytest.mark.parametrize("kind", [nn.CAPEmbed, nn.UnsortedEmbed])
+@pytest.mark.parametrize("name", ["torch", "reference"])
+def test_uint8_frames_equal_normalised_ones_also_when_frozen(kind, name):
+    module, (pixels, floats) = kind(64, backend=name).double().to(DEVICE), pixels_and_floats()
+    module.patch_bias.data.normal_()
+    wanted = module(floats)
+    for each in (module, module.freeze(), module.freeze(NORMALISATION), module.freeze(((0.0,) * 3, (1.0,) * 3))):
+        torch.testing.assert_close(each(pixels, NORMALISATION), wanted)
+        torch.testing.assert_close(each(pixels.contiguous(), NORMALISATION), wanted)
+        torch.testing.assert_close(each(floats), wanted)
+
+
+@pytest.mark.parametrize("kind", [nn.CAPEmbed, nn.UnsortedEmbed])
+def test_a_frozen_embedding_is_folded_and_loads_like_any_other(kind, monkeypatch):
+    first, second, (pixels, _) = kind(64).to(DEVICE), kind(64).to(DEVICE), pixels_and_floats()
+    frozen, wanted = first.freeze(NORMALISATION), second(pixels, NORMALISATION)
+    kind(64).load_state_dict(frozen.state_dict())
+    frozen.load_state_dict(second.state_dict())
+    monkeypatch.setattr("apmg_fast.ops.folding.fold_stem", None)
+    torch.testing.assert_close(frozen(pixels, NORMALISATION), wanted)
+    with pytest.raises(ValueError, match="backend must be one of"):
+        kind(64, backend="fast")
+
+
+def test_the_example_model_exports_with_a_dynamic_batch():
+    model = runpy.run_path(Path(__file__).parents[2] / "examples" / "own_model.py")["MyVideoModel"](64, 32).eval()
+    program = torch.export.export(
+        model, (torch.randn(2, 3, 3, 64, 32),), dynamic_shapes=[{0: torch.export.Dim("batch")}]
+    )
+    video = torch.randn(5, 3, 3, 64, 32)
+    torch.testing.assert_close(program.module()(video), model(video))

@@ -6,16 +6,50 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apmg_fast import ops
-from apmg_fast.ops.attention import attention_op
-from apmg_fast.ops.partition import partition_op
-from apmg_fast.ops.pooling import pool_op
-from tests.harness.oracle import DEVICE, attention, cap, check, dtypes, every_op, partition, pooling
+from tests.harness.oracle import (
+    DEVICE,
+    attention,
+    cap,
+    cap_on_pixels,
+    check,
+    check_or_refusal,
+    dtypes,
+    every_op,
+    halves,
+    partition,
+    pooling,
+)
 
 
 @every_op
 @dtypes
 def test_matches_reference(backend, make, dtype):
     check(make(), backend, dtype)
+
+
+@dtypes
+@pytest.mark.parametrize("compare_to", ["mean", "all"])
+def test_uint8_frames(backend, dtype, compare_to):
+    check(cap_on_pixels(length=3, compare_to=compare_to), backend, dtype)
+
+
+@halves
+def test_uint8_frames_under_autocast(backend, dtype):
+    check(cap_on_pixels(size=(32, 48)), backend, torch.float32, autocast=dtype)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("backend", ["triton", "cuda"], indirect=True)
+def test_sizes_that_leave_tiles_part_empty(backend):
+    for case in (cap_on_pixels(length=5, size=(48, 16), hidden=48), attention(length=132, width=128), pooling(1, 9)):
+        check(case, backend, torch.float32, autocast=torch.bfloat16)
+
+
+@halves
+def test_scores_are_not_rounded_to_half_precision(backend, dtype):
+    with torch.autocast(DEVICE, dtype):
+        scores = cap().to().run(backend)[2]
+    assert scores.dtype == torch.float32 and (scores != scores.to(dtype)).float().mean() > 0.9
 
 
 @every_op
@@ -37,12 +71,13 @@ CAP_SETTINGS = {
 
 @pytest.mark.parametrize("setting", CAP_SETTINGS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-def test_table_2(backend, setting, dtype):
-    check(cap(**CAP_SETTINGS[setting]), backend, dtype)
+def test_the_papers_cap_ablations(backend, setting, dtype):
+    refusal = "must hold 16 patches" if setting in ("a2-b8", "a8-b2") else None
+    check_or_refusal(cap(**CAP_SETTINGS[setting]), backend, dtype, refusal)
 
 
 @pytest.mark.parametrize("stripes", [(1,), (1, 2), (1, 2, 4, 8), (4, 1)], ids=str)
-def test_table_3(backend, stripes):
+def test_the_papers_stripe_ablations(backend, stripes):
     check(attention(clips=1, length=32, heads=7, stripes=stripes), backend, torch.float32)
 
 
@@ -57,7 +92,7 @@ def test_model_widths(backend, width):
 
 
 def test_wide_embedded_patches(backend):
-    check(partition(clips=1, windows=2, values=200, hidden=70), backend, torch.float16)
+    check_or_refusal(partition(clips=1, windows=2, values=200, hidden=70), backend, torch.float16, "these have 200")
 
 
 def test_more_windows_than_gradient_shares(backend, monkeypatch):
@@ -106,12 +141,32 @@ def test_opcheck(backend):
     def leaf(*shape):
         return torch.randn(shape, device=DEVICE, requires_grad=True)
 
-    calls = [
-        (partition_op, (leaf(1, 2, 3, 16, 16), leaf(16, 48), leaf(16), leaf(1, 1, 16), [4, 4, 4, 4, 8, 2], 0.25)),
-        (attention_op, (leaf(2, 5, 64), leaf(2, 2, 2, 64), [1, 2], 1e-6)),
-        (pool_op, (leaf(2, 3, 2, 8),)),
-    ]
-    for op, arguments in calls:
+    def half(*shape):
+        return leaf(*shape).detach().half().requires_grad_()
+
+    layout, up, down = [4, 4, 4, 4, 8, 2], leaf(64, 16), leaf(16, 64)
+    calls = {
+        "partition": (leaf(1, 2, 3, 16, 16), leaf(2, 16, 48), leaf(2, 16), torch.float32, layout, True, 0.25),
+        "grouped_attention": (leaf(2, 5, 64), leaf(2, 2, 2, 64), [1, 2], 1e-6),
+        "cosine_pool": (leaf(2, 3, 2, 8),),
+    }
+    if backend == "triton":
+        calls |= {
+            "add_norm": (
+                half(2, 3, 16),
+                half(2, 3, 16),
+                leaf(16),
+                half(2).detach(),
+                leaf(16),
+                leaf(16),
+                torch.float16,
+                1e-6,
+            ),
+            "packed_attention": (half(1, 5, 3, 2, 16), 0.25),
+            "mlp": (half(5, 16), up, leaf(64), down, up.detach().half(), down.detach().half(), True),
+        }
+    for name, arguments in calls.items():
+        op = getattr(torch.ops.apmg_fast, name).default
         assert set(torch.library.opcheck(op, (*arguments, backend)).values()) == {"SUCCESS"}
 
 

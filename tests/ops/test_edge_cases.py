@@ -5,9 +5,18 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from apmg_fast import nn, ops
-from tests.harness.oracle import DEVICE, attention, cap, check, dtypes, every_op, partition, pooling
-
-halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+from tests.harness.oracle import (
+    DEVICE,
+    attention,
+    cap,
+    check,
+    check_or_refusal,
+    dtypes,
+    every_op,
+    halves,
+    partition,
+    pooling,
+)
 
 
 def assert_same(got, wanted, **tolerances):
@@ -25,14 +34,14 @@ LAYOUTS = {
 
 @every_op
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_k1_memory_layout(backend, make, layout):
+def test_memory_layout(backend, make, layout):
     case = make().to()
     moved = case.with_tensors(**{n: LAYOUTS[layout](t.detach()).requires_grad_() for n, t in case.tensors.items()})
     assert_same(moved.results(backend), case.results(backend), rtol=1e-4, atol=1e-4)
 
 
 @every_op
-def test_k2_gradient_with_stride_0(backend, make):
+def test_gradient_with_stride_0(backend, make):
     case = make().to()
     case.run(backend)[0].sum().backward()
     out = case.run(backend)[0]
@@ -41,6 +50,8 @@ def test_k2_gradient_with_stride_0(backend, make):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("backend", ["triton", "cuda"], indirect=True)
 @pytest.mark.parametrize(
     "make",
     [
@@ -51,9 +62,10 @@ def test_k2_gradient_with_stride_0(backend, make):
     ],
     ids=["partition", "cap", "attention", "pooling"],
 )
-def test_k3_more_than_2_to_the_31_elements(backend, make):
-    if backend == "torch" or torch.cuda.mem_get_info()[0] < 60e9:
-        pytest.skip("for the kernels, on a GPU with 60 GB free")
+def test_more_than_2_to_the_31_elements(backend, make):
+    if torch.cuda.get_device_properties(0).total_memory < 70e9:
+        pytest.skip("needs a GPU with 70 GB")
+    torch.cuda.empty_cache()
     small = make().to(torch.bfloat16)
     copies = 2**31 // small.tensors[small.data].numel() + 2
     batched = [name for name in small.tensors if name in (small.data, "queries")]
@@ -72,7 +84,7 @@ def test_k3_more_than_2_to_the_31_elements(backend, make):
 
 @pytest.mark.gpu
 @every_op
-def test_k4_side_stream(backend, make):
+def test_side_stream(backend, make):
     case = make().to()
     wanted, data = case.results(backend), case.tensors[case.data].detach()
     late, stream = torch.zeros_like(data), torch.cuda.Stream()
@@ -86,7 +98,7 @@ def test_k4_side_stream(backend, make):
 
 @pytest.mark.gpu
 @every_op
-def test_k4_second_device(backend, make):
+def test_second_device(backend, make):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     case = make()
@@ -97,7 +109,7 @@ def test_k4_second_device(backend, make):
 
 @pytest.mark.gpu
 @every_op
-def test_k5_cuda_graph(backend, make):
+def test_cuda_graph(backend, make):
     case, graph, stream = make().to(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
     def step():
@@ -117,7 +129,7 @@ def test_k5_cuda_graph(backend, make):
 @every_op
 @halves
 @pytest.mark.parametrize("half_input", [False, True], ids=["fp32-input", "half-input"])
-def test_k6_autocast(backend, make, dtype, half_input):
+def test_autocast(backend, make, dtype, half_input):
     check(make(), backend, torch.float32, autocast=dtype, half_input=half_input)
 
 
@@ -134,16 +146,16 @@ def compiled(case, backend, compiler):
 
 
 @every_op
-def test_k7_one_graph(backend, make):
+def test_inductor_makes_one_graph_with_the_same_results(backend, make):
     case = make().to()
-    out = compiled(case, backend, "inductor" if DEVICE == "cuda" else "aot_eager")(case.tensors)
+    out = compiled(case, backend, "inductor")(case.tensors)
     wanted = case.run(backend)[0]
     got = [out, *case.gradients(out, wanted.detach())]
     assert_same(got, [wanted, *case.gradients(wanted, wanted.detach())], rtol=1e-3, atol=1e-3)
 
 
 @every_op
-def test_k8_few_compilations_over_batch_sizes_and_lengths(backend, make):
+def test_few_compilations_over_batch_sizes_and_lengths(backend, make):
     counter = CompileCounterWithBackend("eager")
     call = compiled(make(), backend, counter)
     for clips, length in [(2, 2), (3, 4), (5, 3), (4, 7), (6, 5)]:
@@ -154,13 +166,13 @@ def test_k8_few_compilations_over_batch_sizes_and_lengths(backend, make):
 
 
 @every_op
-def test_k9_repeats_bit_for_bit(backend, make):
+def test_repeats_bit_for_bit(backend, make):
     case = make().to(torch.bfloat16)
     assert_same(case.results(backend), case.results(backend), rtol=0, atol=0)
 
 
 @dtypes
-def test_k10_constant_image_keeps_raster_order(backend, dtype):
+def test_constant_image_keeps_raster_order(backend, dtype):
     case = cap(length=3, size=(48, 16), hidden=48)
     case = case.with_tensors(video=torch.full_like(case.tensors["video"], 0.7)).to(dtype)
     order = case.run(backend)[1]
@@ -170,7 +182,7 @@ def test_k10_constant_image_keeps_raster_order(backend, dtype):
     assert grad_x.abs().max() < 1e-2 and grad_y.abs().max() < 1e-2
 
 
-def test_k10_ties_keep_their_order(backend):
+def test_ties_keep_their_order(backend):
     case = partition()
     patches = case.tensors["patches"][..., torch.arange(16) % 3, :]
     _, order, scores = case.with_tensors(patches=patches).to().run(backend)
@@ -179,7 +191,7 @@ def test_k10_ties_keep_their_order(backend):
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
-def test_k10_scores_that_are_not_finite(backend, value):
+def test_scores_that_are_not_finite(backend, value):
     case = cap()
     case.tensors["video"][0, 0, 0, 5, 5] = case.tensors["video"][0, 0, 1, 9, 2] = value
     out, order, scores = case.to().run(backend)
@@ -189,7 +201,7 @@ def test_k10_scores_that_are_not_finite(backend, value):
 
 
 @pytest.mark.parametrize("make", [attention, pooling])
-def test_k10_nan_reaches_the_output(backend, make):
+def test_nan_reaches_the_output(backend, make):
     case = make()
     case.tensors[case.data][0, 1].view(-1)[3] = float("nan")
     out = case.to().run(backend)[0]
@@ -197,21 +209,21 @@ def test_k10_nan_reaches_the_output(backend, make):
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "cuda_refuses"),
     [
-        lambda: cap(length=7, size=(18, 27), patch=3, window=3, parts=3, hidden=5, width=20),
-        lambda: partition(size=5, values=7, hidden=3),
-        lambda: attention(length=15, heads=5, stripes=(1, 3, 5)),
-        lambda: attention(length=63, width=50, heads=5, stripes=(7,)),
-        lambda: pooling(length=7, groups=3, width=40),
-        lambda: pooling(length=19, groups=1, width=9),
+        (lambda: cap(length=7, size=(18, 27), patch=3, window=3, parts=3, hidden=5, width=20), "must hold 16 patches"),
+        (lambda: partition(size=5, values=7, hidden=3), "must hold 16 patches"),
+        (lambda: attention(length=15, heads=5, stripes=(1, 3, 5)), None),
+        (lambda: attention(length=63, width=50, heads=5, stripes=(7,)), "multiple of 64"),
+        (lambda: pooling(length=7, groups=3, width=40), None),
+        (lambda: pooling(length=19, groups=1, width=9), "multiple of 8"),
     ],
 )
-def test_k11_odd_sizes(backend, make):
-    check(make(), backend, torch.float32)
+def test_odd_sizes(backend, make, cuda_refuses):
+    check_or_refusal(make(), backend, torch.float32, cuda_refuses)
 
 
-def test_k11_padding_loses_to_very_low_scores(backend):
+def test_padding_loses_to_very_low_scores(backend):
     case = attention(length=12)
     case.tensors["tokens"][..., 0] += 30
     case.tensors["queries"][..., 0] = -3  # scores near -20, against 0 for padding
@@ -219,7 +231,7 @@ def test_k11_padding_loses_to_very_low_scores(backend):
 
 
 @every_op
-def test_k12_empty_batch(backend, make):
+def test_empty_batch(backend, make):
     case = make(0).to()
     out, *gradients = case.results(backend)
     assert out.shape == (0, *make(1).run("reference")[0].shape[1:])
@@ -227,13 +239,13 @@ def test_k12_empty_batch(backend, make):
 
 
 @pytest.mark.parametrize("make", [cap, partition, pooling])
-def test_k12_one_frame(backend, make):
+def test_one_frame(backend, make):
     check(make(1, 1), backend, torch.float32)
 
 
 @pytest.mark.parametrize("make", [partition, attention, pooling])
 @dtypes
-def test_k12_zero_vector(backend, make, dtype):
+def test_zero_vector(backend, make, dtype):
     case = make()
     case.tensors[case.data][0, 1] = 0
     assert all(result.isfinite().all() for result in case.to(dtype).results(backend))
@@ -241,7 +253,7 @@ def test_k12_zero_vector(backend, make, dtype):
 
 
 @every_op
-def test_k13_writes_to_nothing_that_it_is_given(backend, make):
+def test_writes_to_nothing_that_it_is_given(backend, make):
     case = make().to()
     before = [tensor.detach().clone() for tensor in case.tensors.values()]
     out = case.run(backend)[0]
@@ -253,14 +265,14 @@ def test_k13_writes_to_nothing_that_it_is_given(backend, make):
 
 @halves
 @pytest.mark.parametrize("make", [attention, pooling])
-def test_k14_outlier_channels(backend, make, dtype):
+def test_outlier_channels(backend, make, dtype):
     case = make(width=192)
     data = case.tensors[case.data]
     data[:, ::2, ..., [5, 100]] += torch.tensor([1000.0, -900.0])
     check(case, backend, dtype)
 
 
-def test_k15_no_stale_folded_weights(backend):
+def test_no_stale_folded_weights(backend):
     module, video = nn.CAPEmbed(64, backend=backend).to(DEVICE), torch.randn(1, 2, 3, 16, 16, device=DEVICE)
 
     def assert_current():
