@@ -11,8 +11,8 @@ import torch
 
 from apmg_fast import load, metrics
 from apmg_fast.data import read_dataset
+from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.images import read_frame
-from apmg_fast.data.sampling import even_frames
 
 
 def halves(embedder, tracklets):

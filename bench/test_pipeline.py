@@ -8,7 +8,7 @@ import torch
 
 from apmg_fast import metrics
 from apmg_fast.data import read_dataset
-from apmg_fast.data.loading import decode
+from apmg_fast.data.batches.loading import decode
 from apmg_fast.data.transforms import Normalise, flip_and_crop, random_erasing
 from apmg_fast.training import loop
 from apmg_fast.training.settings import make_job

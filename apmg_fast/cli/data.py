@@ -41,7 +41,7 @@ def list_tracklets(options: argparse.Namespace) -> None:
 
 def import_tracks(options: argparse.Namespace) -> None:
     """cut a video into tracklets along MOT-format boxes"""
-    from apmg_fast.data import importing
+    from apmg_fast.data.cutting import importing
 
     counts = importing.import_tracks(options.video, options.tracks, options.out, options.camera, options.first_frame)
     print(

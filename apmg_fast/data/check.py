@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from apmg_fast.data.images import FrameError, open_image
-from apmg_fast.data.mars import DISTRACTOR, JUNK
+from apmg_fast.data.reading.mars import DISTRACTOR, JUNK
 from apmg_fast.data.records import Dataset, Tracklet, identities
 
 # As the data sets' papers give them. MARS's count of identities includes its junk and distractor labels.

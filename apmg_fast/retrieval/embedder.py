@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
+from apmg_fast.data.batches.loading import Clips, decode
+from apmg_fast.data.batches.sampling import evaluation_clips
 from apmg_fast.data.images import Frame
 from apmg_fast.data.listing import entries
-from apmg_fast.data.loading import Clips, decode
 from apmg_fast.data.records import Tracklet
-from apmg_fast.data.sampling import evaluation_clips
 from apmg_fast.data.transforms import Normalise
 from apmg_fast.devices import autocast, pick_device, pick_dtype
 from apmg_fast.metrics.distances import as_array

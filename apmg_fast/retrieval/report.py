@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from apmg_fast.data import Tracklet, read_dataset
+from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.images import read_frame
-from apmg_fast.data.sampling import even_frames
 from apmg_fast.devices import autocast
 from apmg_fast.files import write_text
 from apmg_fast.models.checkpoint import fingerprint

@@ -22,9 +22,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from apmg_fast import archive, ranks
-from apmg_fast.data.loading import Clips, decode
+from apmg_fast.data.batches.loading import Clips, decode
+from apmg_fast.data.batches.sampling import IdentitySampler
 from apmg_fast.data.records import Dataset
-from apmg_fast.data.sampling import IdentitySampler
 from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
 from apmg_fast.errors import BackendError, DivergedError, StoppedError

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from apmg_fast.data import Dataset, Tracklet, read_dataset
+from apmg_fast.data.reading.tree import LAYOUT
 from apmg_fast.data.records import hold_out, identities
-from apmg_fast.data.tree import LAYOUT
 from apmg_fast.metrics.protocols import require_scorable
 from apmg_fast.training.settings import Job
 

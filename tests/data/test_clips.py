@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apmg_fast.data import Tracklet
+from apmg_fast.data.batches.loading import decode
+from apmg_fast.data.batches.sampling import IdentitySampler, evaluation_clips, even_frames, random_frames
 from apmg_fast.data.images import FrameError
-from apmg_fast.data.loading import decode
-from apmg_fast.data.sampling import IdentitySampler, evaluation_clips, even_frames, random_frames
 from apmg_fast.data.transforms import Normalise, flip_and_crop, frame_erasure, random_erasing
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from apmg_fast.data import read_dataset
-from apmg_fast.data.tracks import Box, read_tracks
+from apmg_fast.data.cutting.tracks import Box, read_tracks
 
 CLEAN = "1,7,11,21,10.5,20,1,-1,-1,-1\n2,7,-4,41,10,20,1,-1,-1,-1\n2,8,1,1,9,9,0,-1,-1,-1\n3,9,500,1,9,9,0.4,-1,-1,-1\n"
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from apmg_fast import archive, create_model
 from apmg_fast.data import read_dataset
-from apmg_fast.data.loading import decode
-from apmg_fast.data.sampling import IdentitySampler
+from apmg_fast.data.batches.loading import decode
+from apmg_fast.data.batches.sampling import IdentitySampler
 from apmg_fast.errors import DivergedError
 from apmg_fast.training import loop
 from apmg_fast.training.learner import Learner, rate_factor

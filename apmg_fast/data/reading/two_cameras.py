@@ -8,7 +8,7 @@ import random
 from pathlib import Path
 
 from apmg_fast.data.listing import entries
-from apmg_fast.data.matlab import read_matrix
+from apmg_fast.data.reading.matlab import read_matrix
 from apmg_fast.data.records import Dataset, Tracklet, from_splits
 
 Split = tuple[list[str], list[str]]  # training people, test people

@@ -16,9 +16,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from apmg_fast import extras
+from apmg_fast.data.cutting.tracks import Box, read_tracks
 from apmg_fast.data.images import MAX_PIXELS
 from apmg_fast.data.records import MAX_FRAMES, SPLITS
-from apmg_fast.data.tracks import Box, read_tracks
 
 _MIN_SIDE = 2
 

@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from apmg_fast.data import duke, mars, two_cameras
 from apmg_fast.data.listing import entries
-from apmg_fast.data.manifest import read_manifest
+from apmg_fast.data.reading import duke, mars, two_cameras
+from apmg_fast.data.reading.manifest import read_manifest
+from apmg_fast.data.reading.tree import read_tree
 from apmg_fast.data.records import Dataset, identities
-from apmg_fast.data.tree import read_tree
 
 Reader = Callable[[Path, int], Dataset]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from apmg_fast.data.matlab import read_matrix
+from apmg_fast.data.reading.matlab import read_matrix
 from apmg_fast.data.records import Dataset, Protocol, Tracklet
 
 JUNK, DISTRACTOR = "-1", "0"

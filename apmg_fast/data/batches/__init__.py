@@ -1,0 +1,1 @@
+"""Sample clips from tracklets, and decode them in batches."""

@@ -1,0 +1,1 @@
+"""Cut videos into tracklets along a tracker's boxes."""

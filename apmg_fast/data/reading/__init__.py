@@ -1,0 +1,1 @@
+"""Read data sets: benchmarks, folder trees and manifests."""
