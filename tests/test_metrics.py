@@ -38,7 +38,7 @@ def test_counting_equals_sorting(seed, ap, exclude):
     assert scores.cmc[:30] == pytest.approx([(firsts <= rank).mean() for rank in range(30)])
 
 
-def test_r8_the_querys_own_camera_is_not_a_hit():
+def test_the_querys_own_camera_is_not_a_hit():
     scores = metrics.evaluate(torch.tensor([[0.0, 0.1, 0.2]]).bfloat16(), ["a"], ["a", "b", "a"], [1], [1, 2, 2])
     assert (scores.mean_ap, scores.rank(1), scores.rank(2)) == (0.5, 0, 1)
 
@@ -57,19 +57,19 @@ def test_r8_the_querys_own_camera_is_not_a_hit():
         ({"ap": "area"}, "step or trapezoid"),
     ],
 )
-def test_r9_bad_input_is_never_a_score(changes, message):
+def test_bad_input_is_never_a_score(changes, message):
     good = {"distances": np.eye(2), "query_ids": [1, 2], "gallery_ids": [1, 2]}
     with pytest.raises(ValueError, match=message):
         metrics.evaluate(**good | {"query_cameras": [0, 0], "gallery_cameras": [1, 1]} | changes)
 
 
-def test_r10_rank_20_of_a_gallery_of_5():
+def test_rank_20_of_a_gallery_of_5():
     scores = metrics.evaluate([[1, 2, 3, 4, 5]], [9], [0, 1, 2, 3, 9], [0], [1] * 5)
     assert scores.cmc[:6].tolist() == [0, 0, 0, 0, 1, 1] and scores.cmc[19] == scores.rank(20) == scores.rank(500) == 1
 
 
 @pytest.mark.parametrize("gallery", [[7, 1, 2, 3], [1, 2, 3, 7]])
-def test_r11_equal_distances_count_against_the_match(gallery):
+def test_equal_distances_count_against_the_match(gallery):
     assert metrics.evaluate(np.ones((1, 4)), [7], gallery, [0], [1] * 4).mean_ap == 0.25
 
 
@@ -85,7 +85,7 @@ def test_reranking_survives_identical_features():
     assert np.isfinite(metrics.rerank(np.ones((30, 4)), np.ones((40, 4)))).all()
 
 
-def test_r19_reranking_memory_is_bounded_or_refused():
+def test_reranking_memory_is_bounded_or_refused():
     import tracemalloc
 
     points = np.random.default_rng(0).normal(size=(12_000, 8))

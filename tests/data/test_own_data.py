@@ -27,7 +27,7 @@ def summary(dataset):
     ]
 
 
-def test_r1_order_is_numeric_whatever_the_listing(tmp_path, monkeypatch):
+def test_order_is_numeric_whatever_the_listing(tmp_path, monkeypatch):
     touch(tmp_path, *(f"{person}/c/t/{frame}.jpg" for person in (1, 2, 10) for frame in (1, 2, 10)))
     wanted, scandir = summary(read_dataset(tmp_path)), os.scandir
 
@@ -46,7 +46,7 @@ def test_r1_order_is_numeric_whatever_the_listing(tmp_path, monkeypatch):
     ]
 
 
-def test_r3_data_check_lists_every_bad_frame(tmp_path, cli):
+def test_data_check_lists_every_bad_frame(tmp_path, cli):
     touch(tmp_path, *(f"a/c/t/{n}.jpg" for n in range(4)))
     (tmp_path / "a/c/t/1.jpg").write_bytes(b"")
     Image.effect_noise((64, 128), 50).save(cut := tmp_path / "a/c/t/2.jpg")
@@ -60,14 +60,14 @@ def test_r3_data_check_lists_every_bad_frame(tmp_path, cli):
         assert text in problem
 
 
-def test_r4_clutter_is_ignored(tmp_path):
+def test_clutter_is_ignored(tmp_path):
     touch(tmp_path, "Train/a/c/t/1.JPG", "Train/a/c/t/._1.jpg", "Train/a/c/t/Thumbs.db", "Train/a/.DS_Store")
     touch(tmp_path, "__MACOSX/Train/a/c/t/1.jpg", "preview.png")
     assert [t.frames for t in read_dataset(tmp_path).train] == [["1.JPG"]]
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "P", "I;16", "CMYK"])
-def test_r4_image_modes(tmp_path, mode):
+def test_image_modes(tmp_path, mode):
     grey = np.tile(np.array([0, 51, 204, 255], np.uint8), (8, 1))
     image = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
     image.save(path := tmp_path / ("x.tiff" if mode == "CMYK" else "x.png"))
@@ -87,7 +87,7 @@ def test_an_oversized_image_is_refused(tmp_path):
         read_frame(tmp_path / "x.png", 8, 4)
 
 
-def test_r5_identities_are_text(tmp_path):
+def test_identities_are_text(tmp_path):
     names = ["7", "007", "122", "bob", "José"]
     touch(tmp_path, *(f"{name}/c/t/1.jpg" for name in names), unicodedata.normalize("NFD", "José/d/t/1.jpg"))
     (tmp_path / "m.csv").write_text("path,identity\n" + "".join(f"{n}/c/t/1.jpg,{n}\n" for n in names), "utf-8")

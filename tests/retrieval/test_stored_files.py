@@ -19,7 +19,7 @@ def probe():
 
 
 @pytest.mark.parametrize("name", ["v1-apmg", "v1-mitwa"])
-def test_r16_a_checkpoint_alone_gives_its_stored_embedding(name, monkeypatch):
+def test_a_checkpoint_alone_gives_its_stored_embedding(name, monkeypatch):
     monkeypatch.setattr("timm.models._builder.load_pretrained", None)  # so that no download can happen
     stored = read_embeddings(STORED / f"{name}.embeddings.safetensors")
     assert (stored.names, stored.identities, stored.cameras) == (["probe"], [None], ["cam2"])

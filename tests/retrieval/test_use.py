@@ -32,7 +32,7 @@ def test_the_command_and_python_agree_on_paths_and_arrays(trained, figures, tmp_
         embedder.embed(np.stack(arrays))
 
 
-def test_r12_long_tracklets_go_in_batches_whose_size_does_not_matter(trained, figures):
+def test_long_tracklets_go_in_batches_whose_size_does_not_matter(trained, figures):
     short = read_dataset(figures).test[0]
     long = Tracklet("long", None, None, short.folder, short.frames * 184)
     results, sizes = [], []
@@ -51,7 +51,7 @@ def test_flipping_at_test_time_makes_mirror_images_equal(trained):
         assert np.allclose(one, mirrored, atol=1e-6) == flip
 
 
-def test_r15_another_sites_cameras_are_neutral(trained, figures, tmp_path, cli):
+def test_another_sites_cameras_are_neutral(trained, figures, tmp_path, cli):
     write_synthetic(other := tmp_path / "other", train=6, test=4, frames=5, seed=1)  # the same names throughout
     moved = shutil.copytree(figures, tmp_path / "moved")
     for data, known in [(other, []), (moved, ["cam1", "cam2", "cam3"])]:
@@ -118,7 +118,7 @@ def test_names_stay_text_and_the_report_stands_alone(trained, figures, tmp_path,
     assert ("partition" in page) == ("apmg" in json.loads((trained / "run.json").read_text())["model"])
 
 
-def test_r18_the_exported_model_gives_the_same_embedding(trained, figures, tmp_path, cli):
+def test_the_exported_model_gives_the_same_embedding(trained, figures, tmp_path, cli):
     runtime = pytest.importorskip("onnxruntime")
     embedder, tracklets = load(trained, device="cpu"), read_dataset(figures).test[:5]
     cli("export", trained, "--out", tmp_path / "m.onnx", *(["--with-cameras"] if embedder.has_cameras else []))

@@ -49,7 +49,7 @@ def start():
 
 
 @pytest.mark.parametrize("model", ["apmg_tiny", "mitwa_resnet18"])
-def test_r13_kills_at_random_moments_change_nothing(tmp_path, figures, start, model):
+def test_kills_at_random_moments_change_nothing(tmp_path, figures, start, model):
     job = small_job(figures, model, epochs=16, save_seconds=0, averaging=0.5, validation=0.3, validate_every=3)
     start(job, whole := tmp_path / "whole").join()
     rng, folder, log = random.Random(0), tmp_path / "killed", tmp_path / "killed" / "log.jsonl"
@@ -104,7 +104,7 @@ def torchrun(*arguments):
     return result.stdout
 
 
-def test_r14_two_ranks_equal_one_process(tmp_path, figures, cli):
+def test_two_ranks_equal_one_process(tmp_path, figures, cli):
     """Three held-out identities make 9 tracklets, which two ranks validate on between epochs."""
     plain = {"flip_probability": 0, "padding": 0, "erasing": "none", "drop_path": 0, "camera_dropout": 0}
     # Without clipping, a wrong scale of the gradient shows in the weights.

@@ -71,7 +71,7 @@ def test_a_run_is_never_overwritten(tmp_path, figures, cli):
     assert cli("train", "--out", run, "--resume") == printed and (run / "model.safetensors").read_bytes() == before
 
 
-def test_r7_one_camera_is_explained_before_training(tmp_path, figures, cli):
+def test_one_camera_is_explained_before_training(tmp_path, figures, cli):
     data = shutil.copytree(figures, tmp_path / "data")
     for folder in data.glob("*/*/cam[23]"):
         (folder / "t1").rename(folder.with_name("cam1") / folder.name)
@@ -88,7 +88,7 @@ def test_data_without_splits_is_never_scored_on_trained_identities(tmp_path, fig
 
 
 @pytest.mark.parametrize(("fault", "message"), [("nan", "loss is nan at step 3"), ("collapse", "collapsed")])
-def test_r17_divergence_stops_the_run_and_keeps_the_checkpoint(tmp_path, figures, monkeypatch, fault, message):
+def test_divergence_stops_the_run_and_keeps_the_checkpoint(tmp_path, figures, monkeypatch, fault, message):
     step, saved = Learner.step, []
 
     def faulty(self, *arguments):
@@ -103,7 +103,7 @@ def test_r17_divergence_stops_the_run_and_keeps_the_checkpoint(tmp_path, figures
     assert (tmp_path / "model.safetensors").read_bytes() == saved[0] and not (tmp_path / "metrics.json").exists()
 
 
-def test_r20_the_best_epoch_is_chosen_on_held_out_identities(tmp_path, figures, monkeypatch):
+def test_the_best_epoch_is_chosen_on_held_out_identities(tmp_path, figures, monkeypatch):
     scored, scores, evaluate = [], iter([0.2, 0.9, 0.5, 0.0]), loop.evaluate_dataset
 
     def spy(embedder, dataset, *rest):
