@@ -51,6 +51,8 @@ class VideoModel(nn.Module, abc.ABC):
                 f"video must be normalised floats of shape (B, T, {', '.join(map(str, size))}), "
                 f"got {video.dtype} of shape {tuple(video.shape)}"
             )
+        if not video.shape[1]:
+            raise ValueError(f"video needs at least one frame in a clip, got shape {tuple(video.shape)}")
 
     def freeze(self, dtype: torch.dtype | None = None) -> Self:
         """An inference copy, which does not follow later changes to this model.
