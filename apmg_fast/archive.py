@@ -4,29 +4,92 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from apmg_fast import __version__
 from apmg_fast.files import replacing
 
-VERSIONS = {"checkpoint": 1, "training state": 1, "embeddings": 1}
+VERSIONS = {"checkpoint": 2, "training state": 1, "embeddings": 2}
 _KEY = "apmg_fast"
+
+
+def _metadata(kind: str, header: Mapping[str, Any]) -> dict[str, str]:
+    return {_KEY: json.dumps({"kind": kind, "format_version": VERSIONS[kind], "written_by": __version__, **header})}
 
 
 def write(
     path: Path, kind: str, tensors: Mapping[str, Any], header: Mapping[str, Any], save_file: Callable[..., None]
 ) -> None:
     """`save_file` is safetensors' writer for the tensors' framework."""
-    text = json.dumps({"kind": kind, "format_version": VERSIONS[kind], "written_by": __version__, **header})
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
-        save_file(dict(tensors), partial, metadata={_KEY: text})
+        try:
+            save_file(dict(tensors), partial, metadata=_metadata(kind, header))
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
         partial.chmod(mode)  # safetensors makes files private, whatever the umask
+
+
+class Stream(NamedTuple):
+    """A tensor that need not fit in memory. `dtype` is safetensors' name for it, and `size` is in bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    pieces: Iterable[Any]
+
+
+def write_streams(path: Path, kind: str, tensors: Mapping[str, Stream], header: Mapping[str, Any]) -> None:
+    """Like `write`, a piece at a time, which safetensors' own writers cannot do."""
+    index: dict[str, Any] = {"__metadata__": _metadata(kind, header)}
+    end = 0
+    for name, tensor in tensors.items():
+        index[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (end, end + tensor.size)}
+        end += tensor.size
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors.items():
+            if (written := sum(map(file.write, tensor.pieces))) != tensor.size:
+                raise ValueError(f"{name} of shape {tensor.shape} needs {tensor.size:,} bytes, but got {written:,}")
+
+
+def position(file: BinaryIO, name: str) -> int:
+    """Where a tensor starts, in a file that `opened` accepts."""
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    return 8 + length + json.loads(file.read(length))[name]["data_offsets"][0]
+
+
+@contextlib.contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a file's contents are put to use is reported as that file's fault."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+        raise ValueError(f"{path} is malformed: {reason}") from error
+
+
+def _header(path: Path, file: Any) -> dict[str, Any]:
+    with interpreting(path):
+        header = {**json.loads((file.metadata() or {}).get(_KEY, "{}"))}
+        if "kind" in header and (type(header["format_version"]) is not int or header["format_version"] < 1):
+            raise ValueError(f"its format version is {header['format_version']!r}")
+    return header
+
+
+def kind_of(path: Path) -> str | None:
+    """What a file holds, if it is one of ours."""
+    with contextlib.suppress(SafetensorError, ValueError, OSError), safe_open(path, "np") as file:
+        return _header(path, file).get("kind")
+    return None
 
 
 @contextlib.contextmanager
@@ -36,14 +99,13 @@ def opened(path: Path, kind: str, framework: str) -> Iterator[tuple[Any, dict[st
         raise FileNotFoundError(f"{kind} file {path} does not exist")
     try:
         with safe_open(path, framework) as file:
-            header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            header = _header(path, file)
             if header.get("kind") != kind:
-                raise ValueError(
-                    f"{path} is not an apmg-fast {kind} file" + (f": it holds {header['kind']}" if header else "")
-                )
+                held = f": it holds {header['kind']}" if "kind" in header else ""
+                raise ValueError(f"{path} is not an apmg-fast {kind} file{held}")
             if header["format_version"] > VERSIONS[kind]:
                 raise ValueError(
-                    f"{path} has format version {header['format_version']}, from apmg-fast {header['written_by']}; "
+                    f"{path} has format version {header['format_version']}, from apmg-fast {header.get('written_by')}; "
                     f"this release reads up to version {VERSIONS[kind]}, so upgrade it"
                 )
             yield file, header

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 Value = TypeVar("Value")
+Error = TypeVar("Error", bound=Exception)
 
 
 @contextlib.contextmanager
@@ -60,6 +61,18 @@ def gather_objects(value: Value) -> list[Value]:
     if count() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def from_first(value: Value) -> Value:
+    values = [value]
+    if count() > 1:
+        dist.broadcast_object_list(values, device=torch.device("cpu"))
+    return values[0]
+
+
+def first_error(error: Error | None) -> Error | None:
+    """Any rank's error, on every rank, so that all stop together."""
+    return next(filter(None, gather_objects(error))) if any_rank(error is not None) else None
 
 
 def gather_with_gradient(local: Tensor) -> Tensor:

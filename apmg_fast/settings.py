@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+_MAX_ITEMS = 32
+
 
 def setting(
     default: Any, help: str, *, choices: tuple[str, ...] = (), low: float | None = None, high: float | None = None
@@ -21,6 +23,8 @@ def _checked(field: dataclasses.Field[Any], value: Any, like: Any) -> Any:
     if isinstance(like, tuple):
         if not isinstance(value, list | tuple) or not value:
             raise ValueError(f"{name} must be a list such as {list(like)}, got {value!r}")
+        if len(value) > _MAX_ITEMS:
+            raise ValueError(f"{name} may have {_MAX_ITEMS} entries, got {len(value):,}")
         return tuple(_checked(field, item, like[0]) for item in value)
     if type(like) is float and type(value) is int:
         value = float(value)

@@ -1,9 +1,13 @@
 """Made-up data of realistic size."""
 
+import hashlib
 import os
 
 import numpy as np
 from PIL import Image, ImageFilter
+
+from apmg_fast.metrics.distances import unit_rows
+from apmg_fast.retrieval.embeddings import Origin, Source, label_table, write_embeddings
 
 
 def photo(seed, size=(128, 256)):
@@ -32,6 +36,21 @@ def clustered(count, width, identities=636, seed=0):
     labels = rng.integers(identities, size=count)
     centres = np.random.default_rng(0).standard_normal((identities, width), np.float32)
     return centres[labels] + 1.6 * rng.standard_normal((count, width), np.float32), labels, rng.integers(6, size=count)
+
+
+def write_gallery(path, count, width):
+    """A file of embeddings with names of a usual length. All such files are of one data set."""
+    rows = range(count)
+    columns = {
+        "name": [f"{path.name}/{n // 6:07d}/cam{n % 6}/t1" for n in rows],
+        "identity": [f"{n // 6:07d}" for n in rows],
+        "camera": [f"cam{n % 6}" for n in rows],
+        "key": [hashlib.md5(f"{path.name}{n}".encode()).hexdigest() for n in rows],
+        "source": np.zeros(count, np.int32),
+    }
+    blocks = (unit_rows(clustered(len(rows[n : n + 8192]), width, seed=count + n)[0], "float32") for n in rows[::8192])
+    write_embeddings(path, Origin("", "", {}), [Source("", 0, {"": [""]})], label_table(columns), width, blocks)
+    return path
 
 
 def write_mars_index(root, tracklets):

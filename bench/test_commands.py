@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from apmg_fast import create_model
-from apmg_fast.metrics.distances import unit_rows
+from apmg_fast.data import read_dataset
+from apmg_fast.data.content import read_contents
 from apmg_fast.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from apmg_fast.retrieval.embeddings import Embeddings, Origin
 from bench import inputs
 
 # A child's ru_maxrss starts from its parent's, so the command reports its own peak.
@@ -82,15 +82,33 @@ def test_embed(command, scaled, checkpoint, tmp_path):
     command(f"`embed`, apmg_tiny at 128 x 64, {2 * count:,} tracklets", arguments)
 
 
+def test_keys(measure, scaled, tmp_path):
+    """What keys add to `embed`, on the same tracklets as above."""
+    tracklets = read_dataset(inputs.write_tree(tmp_path, count := scaled(25))).tracklets
+
+    def keys():
+        return [content.key for content in read_contents(tracklets).values()]
+
+    measure(f"Keys of {2 * count:,} tracklets", "python", keys, memory=False)
+
+
 def test_search(command, scaled, tmp_path):
-    for name, count in [("queries", 100), ("gallery", size := scaled(10_000))]:
-        names, origin = [f"{name}{n}" for n in range(count)], Origin("", "", name, 0, {})
-        vectors = unit_rows(inputs.clustered(count, 5376, seed=count)[0], "float32")
-        Embeddings(tmp_path / name, origin, names, names, names).write(vectors)
-    command(
-        f"`search`, 100 queries, {size:,} tracklets of 5,376 values",
-        ["search", tmp_path / "queries", tmp_path / "gallery"],
+    files = (
+        inputs.write_gallery(tmp_path / "q", 100, 5376),
+        inputs.write_gallery(tmp_path / "g", size := scaled(10_000), 5376),
     )
+    command(f"`search`, 100 queries, {size:,} tracklets of 5,376 values", ["search", *files])
+
+
+@pytest.mark.parametrize("size", [50_000, 500_000, 5_000_000])
+def test_search_is_linear(command, smoke, size, tmp_path):
+    if smoke and size > 50_000:
+        pytest.skip("one size is enough to check the code")
+    files = (
+        inputs.write_gallery(tmp_path / "q", 100, 64),
+        inputs.write_gallery(tmp_path / "g", 4 if smoke else size, 64),
+    )
+    command(f"`search`, 100 queries, {size:,} tracklets of 64 values", ["search", *files])
 
 
 def test_report(command, scaled, checkpoint, tmp_path):

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import os
+import contextlib
+import logging
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from apmg_fast import __version__
 from apmg_fast.cli import data, doctor, retrieve, score, train
+from apmg_fast.cli.options import is_first_rank
 from apmg_fast.errors import BackendError, DivergedError, MissingExtraError, StoppedError
+from apmg_fast.text import printable
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -23,18 +29,61 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Terminated(BaseException):
+    """SIGTERM, raised so that a command cleans up as it does for Ctrl-C."""
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise _Terminated
+
+
+def _complain(message: object) -> None:
+    from tqdm import tqdm  # which steps around a progress bar
+
+    with contextlib.suppress(OSError):  # the status still tells
+        tqdm.write("apmg-fast: " + printable(" ".join(str(message).split("\n"))), sys.stderr)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_first_rank():
+            _complain(f"warning: {record.getMessage()}")
+
+
+@contextlib.contextmanager
+def _as_command() -> Iterator[None]:
+    """Show the library's warnings, clean up after SIGTERM, and fail if standard output does not take everything."""
+    with contextlib.ExitStack() as stack:
+        logger, handler = logging.getLogger("apmg_fast"), _Warnings()
+        logger.addHandler(handler)
+        stack.callback(logger.removeHandler, handler)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
+        if (original := sys.__stdout__) is not None and original is sys.stdout:
+            # A stream of our own: the interpreter's ignores a short write under -u, and flushes too late to fail.
+            options: dict[str, Any] = {"encoding": original.encoding, "errors": "backslashreplace", "closefd": False}
+            stream = stack.enter_context(open(original.fileno(), "w", **options))
+            stack.enter_context(contextlib.redirect_stdout(stream))
+        yield
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
-        return options.run(options) or 0
+        with _as_command():
+            return options.run(options) or 0
     except StoppedError as stop:
-        print(f"apmg-fast: {stop}", file=sys.stderr)
+        _complain(stop)
         return 128 + stop.signal
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except _Terminated:
+        return 128 + signal.SIGTERM
     except BrokenPipeError:  # as in `apmg-fast search ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
+    except MemoryError as error:
+        _complain(f"error: out of memory. {error}")
+        return 1
     except (ValueError, OSError, BackendError, DivergedError, MissingExtraError) as error:
-        print(f"apmg-fast: error: {error}", file=sys.stderr)
+        _complain(f"error: {error}")
         return 1

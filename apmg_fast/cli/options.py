@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from apmg_fast.settings import Settings
+from apmg_fast.text import printable
 
 DATA_HELP = "a benchmark's folder, a folder tree or a CSV manifest"
 
@@ -57,11 +58,13 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def require_new(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file")
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} exists; choose another name or add --overwrite")
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def print_json(value: Any) -> None:
@@ -69,7 +72,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Iterable[Sequence[Any]]) -> None:
-    cells = [["".join(c if c.isprintable() else " " for c in str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -78,8 +81,7 @@ def print_table(rows: Iterable[Sequence[Any]]) -> None:
 def print_scores(metrics: Mapping[str, Any], as_json: bool = False) -> None:
     if as_json:
         return print_json(metrics)
-    for note in metrics.get("notes", ()):
-        print(note)
+    say(*metrics.get("notes", ()))
     if best := metrics.get("validation"):
         print(f"Kept epoch {best['epoch']}, with a validation mAP of {best['mAP']:.4f}.")
     if "mAP" in metrics:

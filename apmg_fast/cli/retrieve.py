@@ -7,64 +7,50 @@ from pathlib import Path
 from typing import Any
 
 from apmg_fast.cli.data import add_part, add_split
-from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, print_json, print_table, require_new
+from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, is_first_rank, print_json, print_table, say
 from apmg_fast.retrieval.settings import Machine, Sampling
+from apmg_fast.text import label
 
 
 def embed(options: argparse.Namespace) -> None:
     """write an embedding for each tracklet"""
-    from apmg_fast.data import read_dataset
+    from apmg_fast.retrieval.gallery import embed_data
 
-    require_new(options.out, options.overwrite)
-    dataset = read_dataset(options.data, options.split)
-    tracklets = dataset.part(options.part)
-    if not tracklets:
-        raise ValueError(f"{options.data} has no {options.part} tracklets")
-    from apmg_fast import ranks
-    from apmg_fast.models.checkpoint import fingerprint
-    from apmg_fast.retrieval.embedder import load
-    from apmg_fast.retrieval.embeddings import Embeddings, Origin
-    from apmg_fast.retrieval.evaluation import embed_tracklets
-
-    embedder = load(options.checkpoint, **given(options, Sampling, Machine))
-    checkpoint, data = options.checkpoint.resolve(), options.data.resolve()
-    origin = Origin(str(checkpoint), fingerprint(checkpoint), str(data), options.split, embedder.sampling.values())
-    names, identities, cameras = map(list, zip(*((t.name, t.identity, t.camera) for t in tracklets), strict=True))
-    with ranks.joined(embedder.device):
-        vectors = embed_tracklets(embedder, tracklets, embedder.site.recognised(dataset.tracklets))
-        if ranks.is_first():
-            Embeddings(options.out, origin, names, identities, cameras).write(vectors)
-            print(f"Wrote {len(vectors)} embeddings of {vectors.shape[1]} values to {options.out}")
+    choices = {name: getattr(options, name) for name in ("part", "split", "append", "overwrite")}
+    done = embed_data(options.checkpoint, options.data, options.out, **choices, **given(options, Sampling, Machine))
+    if not is_first_rank():
+        return
+    if options.append:
+        say(f"Added {done.added} embeddings to {options.out}, which now has {done.total}")
+    else:
+        say(f"Wrote {done.total} embeddings of {done.width} values to {options.out}")
+    if done.resumed:
+        say(f"{done.resumed} of the new ones were kept from an earlier attempt")
 
 
 def search(options: argparse.Namespace) -> None:
-    """rank a gallery for each query"""
+    """rank one or more galleries for each query"""
     from apmg_fast.data.tables import to_csv
-    from apmg_fast.retrieval import search as searching
-    from apmg_fast.retrieval.embeddings import read_embeddings
+    from apmg_fast.retrieval.search import Match, search_files
 
-    if options.report:
-        require_new(options.report, options.overwrite)
-    queries = read_embeddings(options.queries)
-    gallery = read_embeddings(options.gallery) if options.gallery else queries
-    results = list(searching.search(queries, gallery, options.top, options.other_cameras))
-    if options.report:
-        from apmg_fast.retrieval.report import write_report
+    page = {name: getattr(options, name) for name in ("report", "report_queries", "checkpoint", "overwrite")}
+    queries, galleries, results = search_files(
+        options.queries, options.galleries, options.top, options.other_cameras, **page
+    )
 
-        write_report(options.report, queries, gallery, results[: options.report_queries], options.checkpoint)
+    def described(match: Match) -> dict[str, Any]:
+        gallery = galleries[match.gallery]
+        where = {"gallery": label(str(gallery.path)), "row": match.item}
+        return {"name": gallery.name(match.item), "similarity": match.similarity, "hit": match.hit, **where}
 
-    named = zip(queries.names, results, strict=True)
+    named = [(query, list(map(described, matches))) for query, matches in zip(queries.names, results, strict=True)]
     if options.format == "json":
-
-        def described(match: searching.Match) -> dict[str, Any]:
-            return {"name": gallery.names[match.item], "similarity": match.similarity, "hit": match.hit}
-
-        return print_json([{"query": query, "matches": [described(m) for m in matches]} for query, matches in named])
-    verdicts = {True: "hit", False: "miss", None: ""}
-    rows: list[tuple[Any, ...]] = [("query", "rank", "match", "similarity", "verdict")]
+        return print_json([{"query": query, "matches": matches} for query, matches in named])
+    verdicts, extra = {True: "hit", False: "miss", None: ""}, ["gallery"] if len(options.galleries) > 1 else []
+    rows: list[tuple[Any, ...]] = [("query", "rank", "match", "similarity", "verdict", *extra)]
     for query, matches in named:
         rows += [
-            (query, rank, gallery.names[m.item], round(m.similarity, 4), verdicts[m.hit])
+            (query, rank, m["name"], round(m["similarity"], 4), verdicts[m["hit"]], *map(m.get, extra))
             for rank, m in enumerate(matches, 1)
         ]
     if options.format == "csv":
@@ -75,11 +61,13 @@ def search(options: argparse.Namespace) -> None:
 
 def export(options: argparse.Namespace) -> None:
     """write a checkpoint as ONNX, with normalisation inside"""
-    require_new(options.out, options.overwrite)
-    from apmg_fast.retrieval.export import export_onnx
+    from apmg_fast.outputs import claimed
 
-    distance = export_onnx(options.checkpoint, options.out, options.with_cameras, **given(options, Sampling))
-    print(f"Wrote {options.out}. In ONNX Runtime its embeddings are within {distance:.1e} of PyTorch's.")
+    with claimed(options.out, [options.checkpoint], options.overwrite):
+        from apmg_fast.retrieval.export import export_onnx
+
+        distance = export_onnx(options.checkpoint, options.out, options.with_cameras, **given(options, Sampling))
+    say(f"Wrote {options.out}. In ONNX Runtime its embeddings are within {distance:.1e} of PyTorch's.")
 
 
 def register(commands: Any) -> None:
@@ -87,8 +75,10 @@ def register(commands: Any) -> None:
     for parser in (embedding, exporting):
         parser.add_argument("checkpoint", type=Path, help="model.safetensors, or its run's folder")
         parser.add_argument("--out", type=Path, metavar="FILE", required=True)
-    for parser in (embedding, searching, exporting):
-        parser.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
+    if_it_exists = embedding.add_mutually_exclusive_group()
+    if_it_exists.add_argument("--append", action="store_true", help="add the tracklets that the output file lacks")
+    for owner in (if_it_exists, searching, exporting):
+        owner.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
 
     embedding.add_argument("--data", type=Path, metavar="PATH", required=True, help=DATA_HELP + "; labels are optional")
     add_part(embedding)
@@ -97,7 +87,9 @@ def register(commands: Any) -> None:
     add_settings(embedding, "execution", Machine)
 
     searching.add_argument("queries", type=Path, help="a file from `embed`")
-    searching.add_argument("gallery", type=Path, nargs="?", help="another; without it the queries search each other")
+    searching.add_argument(
+        "galleries", type=Path, nargs="*", metavar="gallery", help="others; with none the queries search each other"
+    )
     searching.add_argument("--top", type=int, default=10, metavar="K", help="matches for each query (10)")
     searching.add_argument("--other-cameras", action="store_true", help="leave out the query's own camera")
     searching.add_argument("--format", default="table", choices=("table", "json", "csv"), help="(table)")

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
-from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, print_scores
+from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, is_first_rank, print_scores, say
 from apmg_fast.models.config import MODELS, APMGConfig, MITWAConfig, ModelConfig
 from apmg_fast.retrieval.settings import Sampling, Scoring
 from apmg_fast.training.ablations import ABLATIONS
-from apmg_fast.training.recipes import RECIPES, family
-from apmg_fast.training.run_folder import read_record
-from apmg_fast.training.settings import FROM_DATA, GROUPS, Execution, Job, Training, make_job, read_config
+from apmg_fast.training.recipes import RECIPES
+from apmg_fast.training.settings import FROM_DATA, GROUPS, Execution, Job, Training
 
 
 def _job(options: argparse.Namespace) -> Job:
-    """Flags override the config file, which overrides the run being resumed, or else the recipe."""
-    record = (read_record(options.out) if options.resume else None) or {}
-    data, model = options.data or record.get("data"), options.model or record.get("model")
-    if data is None or model is None:
-        raise ValueError("--data and --model are required, unless --resume finds a run in --out")
-    recipe = options.recipe or record.get("recipe", "default")
-    same = (model, recipe) == (record.get("model"), record.get("recipe"))
-    settings = {**(record["settings"] if same else {}), **(read_config(options.config) if options.config else {})}
-    return make_job(data, model, recipe, **settings | given(options, APMGConfig, MITWAConfig, *GROUPS))
+    from apmg_fast.training.run_folder import resolve_job
 
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    settings, resuming = given(options, APMGConfig, MITWAConfig, *GROUPS), options.out if options.resume else None
+    return resolve_job(options.data, options.model, options.recipe, settings, options.config, resuming)
 
 
 def train(options: argparse.Namespace) -> None:
@@ -39,29 +28,23 @@ def train(options: argparse.Namespace) -> None:
 
     if options.all_splits:
         summary = series.train_splits(job, options.out, options.resume)
-        if _is_first_rank():
+        if is_first_rank():
             print(series.table({job.model: summary}), end="")
         return
     metrics = loop.train(job, options.out, options.resume)
-    if _is_first_rank():
+    if is_first_rank():
         print_scores(metrics)
-        print(f"The checkpoint, metrics and logs are in {options.out}")
+        say(f"The checkpoint, metrics and logs are in {options.out}")
 
 
 def ablate(options: argparse.Namespace) -> None:
     """train a set of variants over several seeds, and tabulate them"""
-    job = _job(options)
-    sets = ABLATIONS[family(job.model)]
-    if options.set not in sets:
-        raise ValueError(f"--set for {job.model} must be one of {', '.join(sets)}; got {options.set!r}")
-    variants = sets[options.set]
-    if unknown := [name for name in options.only or () if name not in variants]:
-        raise ValueError(f"{options.set} has no variant {unknown[0]!r}; it has {', '.join(variants)}")
     from apmg_fast.training import series
 
-    chosen = {name: variants[name] for name in options.only or variants}
-    summaries = series.ablate(job, chosen, options.seeds, options.all_splits, options.out, options.resume)
-    if _is_first_rank():
+    summaries = series.ablate(
+        _job(options), options.set, options.out, options.seeds, options.only or (), options.all_splits, options.resume
+    )
+    if is_first_rank():
         print(series.table(summaries), end="")
 
 

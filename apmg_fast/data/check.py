@@ -1,16 +1,15 @@
-"""Count a data set, and find every frame that cannot be read."""
+"""Count a data set, and find every frame that cannot be read or is in both the training and the test set."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from tqdm import tqdm
-
-from apmg_fast.data.images import FrameError, open_image
+from apmg_fast.data.content import Content, leaks, read_content
+from apmg_fast.data.images import unreadable
 from apmg_fast.data.reading.mars import DISTRACTOR, JUNK
 from apmg_fast.data.records import Dataset, Tracklet, identities
+from apmg_fast.data.workers import each_tracklet
 
 # As the data sets' papers give them. MARS's count of identities includes its junk and distractor labels.
 PUBLISHED = {
@@ -36,24 +35,16 @@ def _split_names(dataset: Dataset) -> tuple[str, ...]:
     return ("train", "test") if dataset.queries == dataset.gallery else ("train", "query", "gallery")
 
 
-def _problems(tracklet: Tracklet) -> list[str]:
-    problems = []
-    for index in range(len(tracklet)):
-        try:
-            open_image(tracklet.path(index))
-        except FrameError as error:
-            problems.append(str(error))
-    return problems
+def _inspect(tracklet: Tracklet) -> tuple[list[str], Content]:
+    indices = range(len(tracklet))
+    return unreadable(map(tracklet.path, indices)), read_content(tracklet, indices)
 
 
 def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
-    """Counts in all and by split, the published ones if there are any, and a line for each bad frame."""
-    tracklets, problems = dataset.tracklets, []
-    if read_frames:
-        with ProcessPoolExecutor() as pool:
-            found = pool.map(_problems, tracklets, chunksize=4)
-            for lines in tqdm(found, "reading", len(tracklets), unit="tracklet", leave=False, disable=None):
-                problems += lines
+    """Counts in all and by split, the published ones if there are any, a line for each bad frame under "problems",
+    and one for each test tracklet with training frames under "leaks"."""
+    tracklets = dataset.tracklets
+    found = each_tracklet(_inspect, tracklets, "reading", chunk=4) if read_frames else []
     notes = list(dataset.notes)
     if dataset.layout == "mars":
         notes.append(f"Two of the identities are not people: {JUNK} is junk and {DISTRACTOR} the distractors.")
@@ -67,5 +58,8 @@ def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
         "splits": {name: _counts(dataset.part(name)) for name in _split_names(dataset)},
         "published": PUBLISHED.get(dataset.layout),
         "notes": notes,
-        "problems": problems,
+        "problems": [line for lines, _ in found for line in lines],
+        "leaks": leaks(dataset, {t: content for t, (_, content) in zip(tracklets, found, strict=True)})
+        if found
+        else [],
     }

@@ -30,6 +30,9 @@ class Tracklet:
     def __len__(self) -> int:
         return len(self.frames)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def path(self, index: int) -> str:
         return os.path.join(self.folder, self.frames[index])
 
@@ -57,10 +60,16 @@ class Dataset:
     splits: int = 1
     unsplit: bool = False
     notes: tuple[str, ...] = ()
+    not_people: frozenset[str] = frozenset()  # labels that a benchmark gives to junk and distractors
 
     @property
     def tracklets(self) -> list[Tracklet]:
         return [*self.train, *self.test]
+
+    @property
+    def has_own_protocols(self) -> bool:
+        """Whether it is a benchmark whose rules say what each query sees, which nothing here may change."""
+        return self.protocols != (Protocol(),)
 
     def testing_on(self, test: Sequence[Tracklet], train: Sequence[Tracklet] = ()) -> Dataset:
         """The same source with other splits, in which every test tracklet queries all the others."""
@@ -68,6 +77,9 @@ class Dataset:
         return dataclasses.replace(
             self, train=train, test=test, queries=everything, gallery=everything, protocols=(Protocol(),)
         )
+
+    def noting(self, note: str) -> Dataset:
+        return dataclasses.replace(self, notes=(*self.notes, note))
 
     def part(self, name: str) -> list[Tracklet]:
         """The tracklets of "all", "train", "test", "query" or "gallery"."""

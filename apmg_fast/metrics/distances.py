@@ -31,13 +31,16 @@ def unit_rows(features: Any, dtype: DTypeLike) -> NDArray[Any]:
     return rows
 
 
+def require_pairs(queries: int, gallery: int, advice: str = "use fewer queries at a time") -> None:
+    if queries * gallery > MAX_PAIRS:
+        raise ValueError(
+            f"{queries:,} queries x {gallery:,} gallery items is past the limit of {MAX_PAIRS:,} pairs; {advice}"
+        )
+
+
 def unit_pair(query: Any, gallery: Any, dtype: DTypeLike) -> tuple[NDArray[Any], NDArray[Any]]:
     """`unit_rows` of both sides of a distance matrix that must fit in memory."""
-    if len(query) * len(gallery) > MAX_PAIRS:
-        raise ValueError(
-            f"{len(query):,} queries x {len(gallery):,} gallery items is past the limit of {MAX_PAIRS:,} pairs; "
-            "use fewer queries at a time"
-        )
+    require_pairs(len(query), len(gallery))
     query, gallery = unit_rows(query, dtype), unit_rows(gallery, dtype)
     if query.shape[1] != gallery.shape[1]:
         raise ValueError(f"query features are {query.shape[1]} wide but gallery features {gallery.shape[1]}")
@@ -46,6 +49,9 @@ def unit_pair(query: Any, gallery: Any, dtype: DTypeLike) -> tuple[NDArray[Any],
 
 def cosine_distances(query: Any, gallery: Any) -> NDArray[np.float64]:
     """1 - cosine, in float64. It ranks as the Euclidean distance of L2-normalised features does."""
-    query, gallery = unit_pair(query, gallery, np.float64)
+    return unit_distances(*unit_pair(query, gallery, np.float64))
+
+
+def unit_distances(query: NDArray[Any], gallery: NDArray[Any]) -> NDArray[Any]:
     distances = query @ gallery.T
     return np.subtract(1, distances, out=distances)

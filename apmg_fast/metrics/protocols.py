@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from apmg_fast.data.records import Dataset, Protocol
-from apmg_fast.metrics.distances import as_array, cosine_distances
-from apmg_fast.metrics.ranking import evaluate
+from apmg_fast.data.content import Contents, keys
+from apmg_fast.data.records import Dataset
+from apmg_fast.metrics.distances import as_array, require_pairs, unit_distances, unit_rows
+from apmg_fast.metrics.ranking import Codes, Tally, as_matrix, encode
 from apmg_fast.metrics.reranking import rerank
 
 RANKS = (1, 5, 10, 20)
+_BLOCK = 1 << 25  # distances held at once
 
 
-def require_scorable(dataset: Dataset, exclude: str) -> None:
+def _keys(dataset: Dataset, contents: Contents | None) -> Sequence[Any]:
+    """Equal for test tracklets that are the same one."""
+    return range(len(dataset.test)) if contents is None or dataset.has_own_protocols else keys(dataset.test, contents)
+
+
+def require_scorable(dataset: Dataset, exclude: str, reranked: bool = False, contents: Contents | None = None) -> None:
     """Explain, before any work, why `dataset` cannot be scored."""
     if not dataset.queries or not dataset.gallery:
         raise ValueError(f"{dataset.root} has nothing to score: it needs a test split, or query and gallery splits")
@@ -24,14 +31,22 @@ def require_scorable(dataset: Dataset, exclude: str) -> None:
         raise ValueError(
             f"scoring needs identities, and {len(unlabelled)} tracklets have none, such as {unlabelled[0]}"
         )
+    if exclude == "self" and dataset.queries != dataset.gallery and set(dataset.queries) & set(dataset.gallery):
+        raise ValueError(f"{dataset.layout}'s protocols fix what is excluded; leave out --exclude self")
+    if reranked:
+        require_pairs(len(dataset.queries), len(dataset.gallery), "score without --rerank, or with fewer queries")
+    same = _keys(dataset, contents)
     seen: dict[str | None, list[int]] = {}
     for index in dataset.gallery:
         seen.setdefault(dataset.test[index].identity, []).append(index)
 
     def pairs() -> Iterator[tuple[int, int]]:
-        return ((query, item) for query in dataset.queries for item in seen.get(dataset.test[query].identity, ()))
+        for query in dataset.queries:
+            yield from (
+                (query, item) for item in seen.get(dataset.test[query].identity, ()) if same[item] != same[query]
+            )
 
-    if all(query == item for query, item in pairs()):
+    if not any(pairs()):
         raise ValueError(f"no query in {dataset.root} has another tracklet of its identity in the gallery")
     if exclude == "same_camera" and all(dataset.test[q].camera == dataset.test[g].camera for q, g in pairs()):
         raise ValueError(
@@ -40,69 +55,77 @@ def require_scorable(dataset: Dataset, exclude: str) -> None:
         )
 
 
-def _score(dataset: Dataset, protocol: Protocol, distances: NDArray[Any], exclude: str) -> dict[str, Any]:
-    query, gallery = ([dataset.test[index] for index in side] for side in (dataset.queries, dataset.gallery))
-    if exclude == "self" and dataset.queries != dataset.gallery:
-        if set(dataset.queries) & set(dataset.gallery):
-            raise ValueError(f"{dataset.layout}'s protocols fix what is excluded; leave out --exclude self")
-        exclude = "none"
-    scores = evaluate(
-        distances,
-        [tracklet.identity for tracklet in query],
-        [tracklet.identity for tracklet in gallery],
-        [tracklet.camera or "" for tracklet in query],
-        [tracklet.camera or "" for tracklet in gallery],
-        ap=protocol.ap,
-        exclude=exclude,
-        ignore=_ignored(dataset, protocol),
-    )
-    return {
-        "protocol": protocol.name if exclude == "same_camera" else "any-camera",
-        "mAP": scores.mean_ap,
-        **{f"rank{k}": scores.rank(k) for k in RANKS},
-        "scored": scores.scored,
-        "skipped": scores.skipped,
-        "cmc": scores.cmc[:50].tolist(),
-    }
+def _tallies(dataset: Dataset, exclude: str, contents: Contents | None) -> list[Tally]:
+    def codes(labels: Sequence[Any]) -> Codes:
+        return encode([labels[index] for index in dataset.queries], [labels[index] for index in dataset.gallery])
+
+    ids = codes([tracklet.identity for tracklet in dataset.test])
+    cameras = codes([tracklet.camera for tracklet in dataset.test]) if exclude == "same_camera" else None
+    same = codes(_keys(dataset, contents))
+    return [Tally(ids, cameras, same, p.ap, np.isin(dataset.gallery, list(p.ignored))) for p in dataset.protocols]
 
 
-def _ignored(dataset: Dataset, protocol: Protocol) -> NDArray[np.bool_]:
-    return np.isin(dataset.gallery, list(protocol.ignored))
-
-
-def _report(results: list[dict[str, Any]], reranked: bool) -> dict[str, Any]:
+def _report(dataset: Dataset, tallies: Sequence[Tally], exclude: str, reranked: bool) -> dict[str, Any]:
     """The first protocol's figures, with all of them under "protocols" if there are several."""
+    results = [
+        {
+            "protocol": protocol.name if exclude == "same_camera" else "any-camera",
+            "mAP": scores.mean_ap,
+            **{f"rank{k}": scores.rank(k) for k in RANKS},
+            "scored": scores.scored,
+            "skipped": scores.skipped,
+            "cmc": scores.cmc[:50].tolist(),
+        }
+        for protocol, scores in zip(dataset.protocols, map(Tally.scores, tallies), strict=True)
+    ]
     others = {"protocols": {result["protocol"]: result for result in results}} if len(results) > 1 else {}
     return {**results[0], "reranked": reranked, **others}
 
 
-def score_distances(dataset: Dataset, distances: Any, exclude: str = "same_camera") -> dict[str, Any]:
-    """`distances` has a row for each of `dataset.queries` and a column for each of `dataset.gallery`."""
-    require_scorable(dataset, exclude)
+def score_distances(
+    dataset: Dataset, distances: Any, exclude: str = "same_camera", contents: Contents | None = None
+) -> dict[str, Any]:
+    """`distances` has a row for each of `dataset.queries` and a column for each of `dataset.gallery`.
+    With the test tracklets' `contents`, a query does not see a copy of itself either."""
+    require_scorable(dataset, exclude, contents=contents)
     distances, wanted = as_array(distances), (len(dataset.queries), len(dataset.gallery))
     if distances.shape != wanted:
         raise ValueError(f"distances must have shape {wanted}, queries by gallery; got {distances.shape}")
-    return _report([_score(dataset, protocol, distances, exclude) for protocol in dataset.protocols], False)
+    tallies = _tallies(dataset, exclude, contents)
+    for tally in tallies:
+        tally.add(as_matrix(distances))
+    return _report(dataset, tallies, exclude, False)
 
 
 def score_features(
-    dataset: Dataset, features: Any, exclude: str = "same_camera", reranked: bool = False
+    dataset: Dataset,
+    features: Any,
+    exclude: str = "same_camera",
+    reranked: bool = False,
+    contents: Contents | None = None,
 ) -> dict[str, Any]:
-    """`features` has a row for each of `dataset.test`, and is compared by cosine distance."""
-    require_scorable(dataset, exclude)
+    """Like `score_distances`. `features` has a row for each of `dataset.test`, and is compared by cosine distance."""
+    require_scorable(dataset, exclude, reranked, contents)
     features = as_array(features)
     if features.shape[:1] != (len(dataset.test),):
         raise ValueError(f"features needs {len(dataset.test)} rows, one per test tracklet; got shape {features.shape}")
     query, gallery = features[list(dataset.queries)], features[list(dataset.gallery)]
+    tallies = _tallies(dataset, exclude, contents)
     if not reranked:
-        return score_distances(dataset, cosine_distances(query, gallery), exclude)
+        query, gallery = unit_rows(query, np.float64), unit_rows(gallery, np.float64)
+        step = max(256, _BLOCK // len(gallery))
+        for start in range(0, len(query), step):
+            distances = unit_distances(query[start : start + step], gallery)
+            for tally in tallies:
+                tally.add(distances)
+        return _report(dataset, tallies, exclude, False)
 
     # Ignored items must not serve as neighbours, so each distinct gallery is re-ranked by itself.
     by_gallery: dict[frozenset[int], NDArray[np.float32]] = {}
-    for protocol in dataset.protocols:
+    for protocol, tally in zip(dataset.protocols, tallies, strict=True):
         if protocol.ignored not in by_gallery:
-            kept = ~_ignored(dataset, protocol)
-            result = rerank(query, gallery[kept])
+            result = rerank(query, gallery[tally.kept])
             by_gallery[protocol.ignored] = np.zeros((len(query), len(gallery)), np.float32)
-            by_gallery[protocol.ignored][:, kept] = result
-    return _report([_score(dataset, p, by_gallery[p.ignored], exclude) for p in dataset.protocols], True)
+            by_gallery[protocol.ignored][:, tally.kept] = result
+        tally.add(by_gallery[protocol.ignored])
+    return _report(dataset, tallies, exclude, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from apmg_fast.metrics.distances import as_array
 
 _SHORTEST_CMC = 50
+
+Codes = tuple[NDArray[Any], NDArray[Any]]  # a label of the queries and of the gallery, as small integers
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,76 @@ def _labels(name: str, values: Any, count: int, side: str) -> NDArray[Any]:
     return labels
 
 
-def _codes(kind: str, query: Any, gallery: Any, shape: tuple[int, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Labels of any type as small integers."""
+def encode(query: Sequence[Any], gallery: Sequence[Any]) -> Codes:
+    seen: dict[Any, int] = {}
+    codes = np.array([seen.setdefault(label, len(seen)) for label in [*query, *gallery]])
+    return codes[: len(query)], codes[len(query) :]
+
+
+def _codes(kind: str, query: Any, gallery: Any, shape: tuple[int, ...]) -> Codes:
     query = _labels(f"query_{kind}", query, shape[0], "rows")
     gallery = _labels(f"gallery_{kind}", gallery, shape[1], "columns")
     if (query.dtype.kind in "fiub") != (gallery.dtype.kind in "fiub"):
         raise ValueError(f"query_{kind} and gallery_{kind} must both be numbers or both be text")
     if query.dtype.kind == "f" and np.isnan(query).any():
         raise ValueError(f"query_{kind} holds NaN")
-    seen: dict[Any, int] = {}
-    codes = np.array([seen.setdefault(label, len(seen)) for label in [*query.tolist(), *gallery.tolist()]])
-    return codes[: shape[0]], codes[shape[0] :]
+    return encode(query.tolist(), gallery.tolist())
+
+
+def as_matrix(distances: Any) -> NDArray[Any]:
+    distances = as_array(distances)
+    if distances.ndim != 2 or 0 in distances.shape or distances.dtype.kind not in "fiu":
+        raise ValueError(f"distances must be a matrix of numbers, got {distances.dtype} of shape {distances.shape}")
+    return distances
+
+
+class Tally:
+    """Scores a distance matrix a block of queries at a time, so that it need not exist whole.
+
+    A query does not see items of its identity from its own camera, if `cameras` are given, nor items with its own key.
+    """
+
+    def __init__(
+        self, ids: Codes, cameras: Codes | None, keys: Codes | None, ap: str, ignore: NDArray[np.bool_] | None
+    ) -> None:
+        if ap not in ("step", "trapezoid"):
+            raise ValueError(f"ap must be step or trapezoid, got {ap!r}")
+        self.ids, self.cameras, self.keys, self.ap = ids, cameras, keys, ap
+        self.kept = np.ones(len(ids[1]), bool) if ignore is None else ~ignore
+        self.queries = 0
+        self.precisions: list[float] = []
+        self.first_ranks: list[int] = []
+
+    def add(self, distances: NDArray[Any]) -> None:
+        """The next queries' rows."""
+        for index, row in enumerate(distances, self.queries):
+            if np.isnan(row.max()):
+                raise ValueError(f"distances holds NaN in row {index}")
+            kept = self.kept if self.keys is None else self.kept & (self.keys[1] != self.keys[0][index])
+            same = np.flatnonzero(self.ids[1] == self.ids[0][index])
+            matches = same[kept[same]]
+            if self.cameras is not None:
+                matches = matches[self.cameras[1][matches] != self.cameras[0][index]]
+            if not len(matches):
+                continue
+            right = np.sort(row[matches])
+            ahead = (row <= right[-1]) & kept
+            ahead[same] = False
+            hits = np.arange(1, len(right) + 1)
+            ranks = hits + np.sort(row.compress(ahead)).searchsorted(right, side="right")
+            precision = hits / ranks
+            if self.ap == "trapezoid":
+                precision = (precision + np.where(ranks > 1, (hits - 1) / np.maximum(ranks - 1, 1), 1)) / 2
+            self.precisions.append(precision.sum() / len(right))
+            self.first_ranks.append(ranks[0] - 1)
+        self.queries += len(distances)
+
+    def scores(self) -> Scores:
+        if not (scored := len(self.precisions)):
+            hint = '; if there is one camera, use exclude="self" or "none"' if self.cameras is not None else ""
+            raise ValueError(f"no query has a match in the gallery{hint}")
+        cmc = np.bincount(self.first_ranks, minlength=max(len(self.kept), _SHORTEST_CMC)).cumsum() / scored
+        return Scores(float(np.mean(self.precisions)), cmc, scored, self.queries - scored)
 
 
 def evaluate(
@@ -68,49 +130,20 @@ def evaluate(
             "same_camera"; it"self", when queries and gallery are the same list; or "none".
         ignore: a boolean mask of gallery items that no query sees, such as junk.
     """
-    distances = as_array(distances)
-    if distances.ndim != 2 or 0 in distances.shape or distances.dtype.kind not in "fiu":
-        raise ValueError(f"distances must be a matrix of numbers, got {distances.dtype} of shape {distances.shape}")
-    if ap not in ("step", "trapezoid"):
-        raise ValueError(f"ap must be step or trapezoid, got {ap!r}")
+    distances = as_matrix(distances)
     if exclude not in ("same_camera", "self", "none"):
         raise ValueError(f"exclude must be same_camera, self or none; got {exclude!r}")
-    query_ids, gallery_ids = _codes("ids", query_ids, gallery_ids, distances.shape)
-    query_cameras, gallery_cameras = _codes("cameras", query_cameras, gallery_cameras, distances.shape)
-    if exclude == "self" and not np.array_equal(query_ids, gallery_ids):
+    ids = _codes("ids", query_ids, gallery_ids, distances.shape)
+    cameras = _codes("cameras", query_cameras, gallery_cameras, distances.shape)
+    if exclude == "self" and not np.array_equal(*ids):
         raise ValueError('exclude="self" needs the queries and the gallery to be the same list, in the same order')
-    kept = np.ones(distances.shape[1], bool)
     if ignore is not None:
         ignore = _labels("ignore", ignore, distances.shape[1], "columns")
         if ignore.dtype != bool:
             raise ValueError(f"ignore must be a boolean mask, got {ignore.dtype}")
-        kept = ~ignore
-
-    precisions, first_ranks = [], []
-    for index, row in enumerate(distances):
-        if np.isnan(row.max()):
-            raise ValueError(f"distances holds NaN in row {index}")
-        same = np.flatnonzero(gallery_ids == query_ids[index])
-        matches = same[kept[same]]
-        if exclude == "same_camera":
-            matches = matches[gallery_cameras[matches] != query_cameras[index]]
-        elif exclude == "self":
-            matches = matches[matches != index]
-        if not len(matches):
-            continue
-        right = np.sort(row[matches])
-        ahead = (row <= right[-1]) & kept
-        ahead[same] = False
-        hits = np.arange(1, len(right) + 1)
-        ranks = hits + np.sort(row.compress(ahead)).searchsorted(right, side="right")
-        precision = hits / ranks
-        if ap == "trapezoid":
-            precision = (precision + np.where(ranks > 1, (hits - 1) / np.maximum(ranks - 1, 1), 1)) / 2
-        precisions.append(precision.sum() / len(right))
-        first_ranks.append(ranks[0] - 1)
-
-    if not precisions:
-        hint = '; if there is one camera, use exclude="self" or "none"' if exclude == "same_camera" else ""
-        raise ValueError(f"no query has a match in the gallery{hint}")
-    cmc = np.bincount(first_ranks, minlength=max(distances.shape[1], _SHORTEST_CMC)).cumsum() / len(first_ranks)
-    return Scores(float(np.mean(precisions)), cmc, len(precisions), len(distances) - len(precisions))
+    places = np.arange(len(distances))
+    tally = Tally(
+        ids, cameras if exclude == "same_camera" else None, (places, places) if exclude == "self" else None, ap, ignore
+    )
+    tally.add(distances)
+    return tally.scores()

@@ -21,15 +21,15 @@ class APMGConfig(ModelConfig):
     embedding: str = setting(
         "cap", "CAP, CAP without the sort, or the ViT's own patches", choices=("cap", "unsorted", "plain")
     )
-    patch: int = setting(4, "a: the side of a patch in pixels", low=1)
-    window: int = setting(4, "b: the side of a window in patches", low=2)
+    patch: int = setting(4, "a: the side of a patch in pixels", low=1, high=2048)
+    window: int = setting(4, "b: the side of a window in patches", low=2, high=2048)
     parts: int = setting(2, "p: tokens made from each window", low=1)
     reduction: int = setting(4, "e: the width divided by that of the scoring matrices", low=1)
     raster_path: bool = setting(True, "add a merge of the unsorted patches to CAP's")
     compare_to: str = setting("mean", "score against the clip's mean frame or all its frames", choices=("mean", "all"))
     score_grad: str = setting("softsort", "how the scoring matrices learn", choices=("softsort", "none"))
     temperature: float = setting(0.25, "softsort's, in standard deviations of a window's scores", low=1e-3)
-    stripes: tuple[int, ...] = setting((1, 2, 4), "horizontal stripes at each granularity", low=1)
+    stripes: tuple[int, ...] = setting((1, 2, 4), "horizontal stripes at each granularity", low=1, high=1024)
     layers: int = setting(0, "use only the backbone's first layers; 0 uses all", low=0)
     branch_layers: int = setting(1, "how many of the layers each granularity has to itself", low=1)
     pooling: str = setting("cosine", "how frames are pooled", choices=("cosine", "mean"))
@@ -39,8 +39,8 @@ class APMGConfig(ModelConfig):
 
 @dataclass(frozen=True)
 class MITWAConfig(ModelConfig):
-    part_count: int = setting(6, "horizontal stripes; 0 leaves the global branch alone", low=0)
-    part_width: int = setting(256, "the width of each stripe's bottleneck", low=1)
+    part_count: int = setting(6, "horizontal stripes; 0 leaves the global branch alone", low=0, high=256)
+    part_width: int = setting(256, "the width of each stripe's bottleneck", low=1, high=16384)
     weighting: str = setting(
         "time", "normalise MI-TWA over time, or over parts as Eq. 3 is printed", choices=("time", "parts", "equal")
     )

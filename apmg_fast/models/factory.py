@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 
 from apmg_fast.models.apmg import APMG
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.config import APMGConfig, MITWAConfig, model_config
 from apmg_fast.models.mitwa import MITWA
+from apmg_fast.models.weights import load_backbone
 from apmg_fast.ops.arguments import require_choice
 from apmg_fast.ops.backends import BACKENDS
 
 
 def _backbone(name: str, pretrained: bool, weights: str | os.PathLike[str] | None, **options: Any) -> Any:
     if not timm.is_model(name):
-        raise ValueError(f"backbone {name!r} is not a model that timm knows")
-    if weights:
-        if not Path(weights).is_file():
-            raise FileNotFoundError(f"backbone weights {weights} do not exist")
-        options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": Path(weights).suffix == ".npz"}
-    elif not pretrained:
-        return timm.create_model(name, num_classes=0, **options)
+        near = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)
+        raise ValueError(
+            f"backbone {name!r} is not a model that timm knows" + (f"; did you mean {near[0]!r}?" if near else "")
+        )
+    download = pretrained and not weights
     try:
-        return timm.create_model(name, pretrained=True, num_classes=0, **options)
-    except Exception as error:  # the hub, safetensors and torch each raise their own kinds
-        advice = f"from {weights}" if weights else "(without a network, give a local file as --backbone-weights)"
-        raise OSError(f"cannot load the pretrained weights of {name} {advice}: {error}") from error
+        backbone = timm.create_model(name, pretrained=download, num_classes=0, **options)
+    except Exception as error:  # timm, the hub, safetensors and torch each raise their own kinds
+        if not download:
+            raise ValueError(f"backbone {name!r} cannot be used: {error}") from error
+        advice = "without a network, give a local file as --backbone-weights"
+        raise OSError(f"cannot load the pretrained weights of {name} ({advice}): {error}") from error
+    if weights:
+        load_backbone(backbone, name, Path(weights))
+    return backbone
 
 
 def create_model(
@@ -47,6 +53,8 @@ def create_model(
     """
     require_choice("backend", backend, BACKENDS)
     config = model_config(name, settings)
+    if pretrained or backbone_weights:
+        outline(name, backend, **settings)  # a mistake should not wait for a download
     if isinstance(config, MITWAConfig):
         return MITWA(name, config, _backbone(config.backbone, pretrained, backbone_weights), backend)
     assert isinstance(config, APMGConfig)
@@ -55,3 +63,9 @@ def create_model(
     if not model.positions.is_meta:
         model.start_from(vit)
     return model
+
+
+def outline(name: str, backend: str = "auto", **settings: Any) -> VideoModel:
+    """The model with no values in its tensors. It takes no memory, and raises whatever `create_model` would."""
+    with torch.device("meta"):
+        return create_model(name, False, backend, backbone_weights=None, **settings)

@@ -1,54 +1,173 @@
-"""Files of embeddings, with their tracklets' names and what made them."""
+"""Files of embeddings: the vectors, a Parquet table of their tracklets, and what made them."""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+import functools
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
-from safetensors.numpy import save_file
 
 from apmg_fast import archive
+from apmg_fast.data.sketch import Sketch
+from apmg_fast.retrieval.vectors import fault, unsound
+from apmg_fast.text import label
+
+SCHEMA = pa.schema(
+    {
+        "name": pa.large_string(),
+        "identity": pa.large_string(),
+        "camera": pa.large_string(),
+        "key": pa.large_string(),
+        "frames": pa.int64(),
+        "video": pa.large_string(),
+        "video_id": pa.large_string(),
+        "track": pa.uint64(),
+        "first_frame": pa.int64(),
+        "last_frame": pa.int64(),
+        "fps": pa.float64(),
+        "source": pa.int32(),  # an index into the file's sources
+        "model_camera": pa.large_string(),  # whose embedding the model used; none is the neutral one
+        "clip_key": pa.large_string(),  # of the embedded frames that `key` does not cover, if there are any
+    }
+)
+BLOCK = 8192  # rows in memory at once
 
 
 @dataclass(frozen=True)
 class Origin:
     checkpoint: str
     checkpoint_sha256: str
-    data: str
-    split: int
     sampling: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Embeddings:
-    """A file's labels. The vectors stay on disk until `rows` is asked for some."""
+class Source:
+    """A data set as it was read. Format version 1 has no sketch."""
 
-    path: Path
-    origin: Origin
-    names: list[str]
-    identities: list[str | None]
-    cameras: list[str | None]
+    data: str
+    split: int = 0
+    sketch: Sketch = field(default_factory=dict)
+
+
+def label_table(columns: Mapping[str, Any]) -> pa.Table:
+    """All of SCHEMA's columns, of which those not given are empty."""
+    count = len(columns["name"])
+    return pa.table({name: columns.get(name, pa.nulls(count)) for name in SCHEMA.names}, SCHEMA)
+
+
+class Embeddings:
+    """An open file, which stays as it was even if its path is replaced. Labels and vectors are read when asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._columns: dict[str, pa.ChunkedArray] = {}
+        with archive.opened(path, "embeddings", "np") as (file, header), archive.interpreting(path):
+            self._file = path.open("rb")
+            weakref.finalize(self, self._file.close)
+            self._start, vectors = archive.position(self._file, "embeddings"), file.get_slice("embeddings")
+            if vectors.get_dtype() != "F32" or len(vectors.get_shape()) != 2 or 0 in vectors.get_shape():
+                raise ValueError(f"its embeddings are {vectors.get_dtype()} of shape {vectors.get_shape()}")
+            self._count, self.width = vectors.get_shape()
+            self.has_keys, origin = header["format_version"] > 1, header["origin"]
+            self.origin = Origin(os.fspath(origin["checkpoint"]), origin["checkpoint_sha256"], {**origin["sampling"]})
+            counts = self._open(file) if self.has_keys else self._open_version_1(header)
+            if counts != {self._count}:
+                raise ValueError(f"it has {self._count:,} embeddings, but labels for {counts - {self._count}}")
+
+    def _open(self, file: Any) -> set[int]:
+        sources = json.loads(file.get_tensor("sources").tobytes())
+        self.sources = [Source(os.fspath(s["data"]), int(s["split"]), {**s["sketch"]}) for s in sources]
+        self._table = pq.ParquetFile(pa.BufferReader(file.get_tensor("tracklets")), page_checksum_verification=True)
+        if not np.isin(self.column("source").unique(), range(len(self.sources))).all():
+            raise ValueError(f"its tracklets name other sources than its {len(self.sources)}")
+        return {self._table.metadata.num_rows}
+
+    def _open_version_1(self, header: Mapping[str, Any]) -> set[int]:
+        self.sources = [Source(os.fspath(header["origin"]["data"]), int(header["origin"]["split"]))]
+        lists = {"name": header["names"], "identity": header["identities"], "camera": header["cameras"]}
+        counts = set(map(len, lists.values()))
+        if counts == {self._count}:
+            labels = {name: [text and label(text) for text in texts] for name, texts in lists.items()}
+            table = label_table(labels | {"source": np.zeros(self._count, np.int32)})
+            self._columns = dict(zip(table.column_names, table.columns, strict=True))
+        return counts
 
     def __len__(self) -> int:
-        return len(self.names)
+        return self._count
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        """One of SCHEMA's."""
+        kind = SCHEMA.field(name).type
+        if name not in self._columns:
+            try:
+                self._columns[name] = self._table.read([name])[name].cast(kind)
+            except (OSError, KeyError, pa.ArrowException) as error:
+                raise ValueError(f"{self.path} is damaged: its column {name} cannot be read: {error}") from error
+        return self._columns[name]
+
+    @property
+    def table(self) -> pa.Table:
+        return label_table({name: self.column(name) for name in SCHEMA.names})
+
+    def name(self, index: int) -> str:
+        return self.column("name")[index].as_py()
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return self.column("name").to_pylist()
+
+    @functools.cached_property
+    def identities(self) -> list[str | None]:
+        return self.column("identity").to_pylist()
+
+    @functools.cached_property
+    def cameras(self) -> list[str | None]:
+        return self.column("camera").to_pylist()
 
     def rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        # Opened for each call, so that the mapped pages do not pile up in this process.
-        with archive.opened(self.path, "embeddings", "np") as (file, _):
-            return file.get_slice("embeddings")[start : len(self) if stop is None else min(stop, len(self))]
+        """Unit vectors; a row that is not one is an error."""
+        span = range(len(self))[start:stop]
+        vectors = np.empty((len(span), self.width), np.float32)
+        self._file.seek(self._start + span.start * self.width * vectors.itemsize)
+        if self._file.readinto(vectors.reshape(-1).data) != vectors.nbytes:
+            raise ValueError(f"{self.path} was cut short while it was open")
+        for row in unsound(vectors):
+            name = self.name(span[row])
+            raise ValueError(f"{self.path} is broken: the embedding of {name} {fault(vectors[row])}; embed it again")
+        return vectors
 
-    def write(self, vectors: NDArray[np.float32]) -> None:
-        labels = {"names": self.names, "identities": self.identities, "cameras": self.cameras}
-        header = {"origin": dataclasses.asdict(self.origin), **labels}
-        archive.write(self.path, "embeddings", {"embeddings": vectors}, header, save_file)
+    def blocks(self, size: int = BLOCK) -> Iterator[NDArray[np.float32]]:
+        return (self.rows(start, start + size) for start in range(0, len(self), size))
 
 
 def read_embeddings(path: Path | str) -> Embeddings:
-    with archive.opened(Path(path), "embeddings", "np") as (_, header):
-        return Embeddings(
-            Path(path), Origin(**header["origin"]), header["names"], header["identities"], header["cameras"]
-        )
+    return Embeddings(Path(path))
+
+
+def write_embeddings(
+    path: Path,
+    origin: Origin,
+    sources: Sequence[Source],
+    table: pa.Table,
+    width: int,
+    blocks: Iterable[NDArray[np.float32]],
+) -> None:
+    """`blocks` hold a vector for each of `table`'s rows, in order."""
+    labels = pa.BufferOutputStream()
+    pq.write_table(table, labels, compression="zstd", write_page_checksum=True)
+    vectors = (np.ascontiguousarray(block, np.float32).data for block in blocks)
+    tensors = {"embeddings": archive.Stream("F32", (len(table), width), 4 * len(table) * width, vectors)}
+    described = json.dumps(list(map(dataclasses.asdict, sources))).encode()
+    for name, data in [("tracklets", labels.getvalue()), ("sources", described)]:
+        tensors[name] = archive.Stream("U8", (len(data),), len(data), [data])
+    archive.write_streams(path, "embeddings", tensors, {"origin": dataclasses.asdict(origin)})

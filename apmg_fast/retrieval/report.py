@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from apmg_fast.data import Tracklet, read_dataset
+from apmg_fast.data import Tracklet
 from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.images import read_frame
 from apmg_fast.devices import autocast
@@ -27,7 +27,10 @@ from apmg_fast.files import write_text
 from apmg_fast.models.checkpoint import fingerprint
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import Embeddings
+from apmg_fast.retrieval.originals import Originals
 from apmg_fast.retrieval.search import Match
+from apmg_fast.retrieval.settings import Sampling
+from apmg_fast.text import printable
 
 _FRAME_SIZE = (128, 64)  # on the page
 
@@ -50,16 +53,16 @@ def _overlay(frames: NDArray[Any], values: Tensor, colours: str, mode: str) -> s
 
 
 @torch.no_grad()
-def _view(embedder: Embedder, tracklet: Tracklet, known: Sequence[str], with_maps: bool) -> dict[str, Any]:
+def _view(embedder: Embedder, tracklet: Tracklet, camera: str | None, with_maps: bool) -> dict[str, Any]:
     config = embedder.model.config
     indices = even_frames(len(tracklet), embedder.sampling.test_frames)
     frames = np.stack([read_frame(tracklet.path(index), config.height, config.width) for index in indices])
-    cameras = embedder.camera_indices([tracklet.camera if tracklet.camera in known else None])
+    cameras = embedder.camera_indices([camera])
     video = embedder.normalise(torch.from_numpy(frames)[None].to(embedder.device))
     with autocast(embedder.device, embedder.dtype):
         explanation = embedder.model.explain(video, cameras.to(embedder.device))
     weights = explanation.frame_weights[0].float().mean(-1)
-    view = {"name": tracklet.name, "frames": _strip(frames), "weights": (weights / weights.sum()).tolist()}
+    view: dict[str, Any] = {"frames": _strip(frames), "weights": (weights / weights.sum()).tolist()}
     if with_maps:
         view["activations"] = _overlay(frames, explanation.activations[0], "turbo", "bilinear")
         if explanation.partition is not None:
@@ -67,38 +70,34 @@ def _view(embedder: Embedder, tracklet: Tracklet, known: Sequence[str], with_map
     return view
 
 
-def write_report(
-    path: Path,
-    queries: Embeddings,
-    gallery: Embeddings,
-    results: Sequence[Sequence[Match]],
-    checkpoint: Path | None = None,
-) -> None:
-    """Show the first `len(results)` queries. The frames and the checkpoint are read from where they were embedded."""
-    checkpoint = checkpoint or Path(queries.origin.checkpoint)
-    if not checkpoint.exists() or fingerprint(checkpoint) != queries.origin.checkpoint_sha256:
-        raise ValueError(
-            f"{checkpoint} is not the checkpoint that made {queries.path}; name that one with --checkpoint"
-        )
-    embedder = load(checkpoint, **queries.origin.sampling)
+class Report:
+    """Reads the checkpoint, and then the frames, from where they were embedded."""
 
-    @functools.cache
-    def source(data: str, split: int) -> tuple[dict[str, Tracklet], list[str]]:
-        tracklets = read_dataset(data, split).tracklets
-        return {tracklet.name: tracklet for tracklet in tracklets}, embedder.site.recognised(tracklets)
+    def __init__(self, queries: Embeddings, galleries: Sequence[Embeddings], checkpoint: Path) -> None:
+        if not checkpoint.exists() or fingerprint(checkpoint) != queries.origin.checkpoint_sha256:
+            raise ValueError(
+                f"{checkpoint} is not the checkpoint that made {queries.path}; name that one with --checkpoint"
+            )
+        self.queries, self.galleries = queries, galleries
+        self.embedder = load(checkpoint, **Sampling.pick(queries.origin.sampling).values())
 
-    @functools.cache
-    def view(is_query: bool, index: int) -> dict[str, Any]:
-        side = queries if is_query else gallery
-        tracklets, known = source(side.origin.data, side.origin.split)
-        if side.names[index] not in tracklets:
-            raise ValueError(f"tracklet {side.names[index]} is no longer in {side.origin.data}")
-        return _view(embedder, tracklets[side.names[index]], known, is_query)
+    def write(self, path: Path, results: Sequence[Sequence[Match]]) -> None:
+        """Show the first `len(results)` queries."""
+        originals = Originals(self.embedder)
 
-    sections = [
-        {"query": view(True, index), "matches": [(match, view(False, match.item)) for match in matches]}
-        for index, matches in enumerate(results)
-    ]
-    template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
-    page = template.render(sections=sections, model=embedder.model.name, queries=len(queries), gallery=len(gallery))
-    write_text(path, page)
+        @functools.cache
+        def view(file: Embeddings, row: int, is_query: bool) -> dict[str, Any]:
+            embedder = originals.embedder_of(file)
+            name = file.name(row) + (f" in {file.path}" if len(self.galleries) > 1 and not is_query else "")
+            return {"name": printable(name), **_view(embedder, *originals.find(file, row), is_query)}
+
+        sections = [
+            {
+                "query": view(self.queries, index, True),
+                "matches": [(match, view(self.galleries[match.gallery], match.item, False)) for match in matches],
+            }
+            for index, matches in enumerate(results)
+        ]
+        template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
+        counts = {"queries": len(self.queries), "gallery": sum(map(len, self.galleries))}
+        write_text(path, template.render(sections=sections, model=self.embedder.model.name, **counts))

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from apmg_fast.retrieval.embeddings import Embeddings
+from apmg_fast.outputs import claimed
+from apmg_fast.retrieval.embeddings import Embeddings, read_embeddings
+from apmg_fast.retrieval.relations import Relations
+
+_log = logging.getLogger(__name__)
 
 _QUERY_BLOCK, _GALLERY_BLOCK = 4096, 8192
 
 
 class Match(NamedTuple):
-    """`hit` is None unless both have identities and the gallery has some other tracklet of the query's."""
+    """Row `item` of the gallery at index `gallery`. `hit` is None unless both have identities in one data set, and
+    the galleries have some other tracklet of the query's."""
 
     item: int
     similarity: float
     hit: bool | None
+    gallery: int
 
 
 def _best(similarities: NDArray[Any], items: NDArray[Any], top: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -30,55 +39,85 @@ def _best(similarities: NDArray[Any], items: NDArray[Any], top: int) -> tuple[ND
     return similarities[order], items[order]
 
 
-def _positions(labels: list[Any]) -> dict[Any, list[int]]:
-    positions: dict[Any, list[int]] = {}
-    for index, label in enumerate(labels):
-        positions.setdefault(label, []).append(index)
-    return positions
-
-
-def _matches(queries: Embeddings, gallery: Embeddings, top: int, other_cameras: bool) -> Iterator[list[Match]]:
-    same_data = queries.origin.data == gallery.origin.data
-    by_name, by_identity = _positions(gallery.names if same_data else []), _positions(gallery.identities)
-    codes = {camera: code for code, camera in enumerate(set(gallery.cameras) | set(queries.cameras))}
-    cameras = np.array([codes[camera] for camera in gallery.cameras])
-
-    def allowed(query: int, items: NDArray[Any]) -> NDArray[Any]:
-        mask = items != by_name.get(queries.names[query], [-1])[0]
-        if other_cameras and queries.cameras[query] is not None:
-            mask &= cameras[items] != codes[queries.cameras[query]]
-        return mask
-
-    for first in range(0, len(queries), _QUERY_BLOCK):
-        vectors = queries.rows(first, first + _QUERY_BLOCK)
+def _matches(relations: Relations, top: int) -> Iterator[list[Match]]:
+    first = 0
+    for vectors in relations.queries.blocks(_QUERY_BLOCK):
         best = [(np.empty(0, np.float32), np.empty(0, np.int64))] * len(vectors)
-        for start in range(0, len(gallery), _GALLERY_BLOCK):
-            for row, similarities in enumerate(vectors @ gallery.rows(start, start + _GALLERY_BLOCK).T):
+        floors = np.full(len(vectors), -np.inf, np.float32)  # what an item must beat to enter each query's best
+        start = 0
+        for block in itertools.chain.from_iterable(gallery.blocks(_GALLERY_BLOCK) for gallery in relations.galleries):
+            products = vectors @ block.T
+            for row in np.flatnonzero(products.max(1) > floors).tolist():
+                found = np.flatnonzero(products[row] > floors[row])
+                found = found[relations.candidates(first + row, found + start, products[row, found])]
                 kept, items = best[row]
-                found = np.flatnonzero(similarities > (kept[-1] if len(kept) == top else -np.inf))
-                found = found[allowed(first + row, found + start)]
-                if len(found):
-                    best[row] = _best(
-                        np.concatenate([kept, similarities[found]]), np.concatenate([items, found + start]), top
-                    )
+                best[row] = _best(
+                    np.concatenate([kept, products[row, found]]), np.concatenate([items, found + start]), top
+                )
+                if len(best[row][0]) == top:
+                    floors[row] = best[row][0][-1]
+            start += len(block)
         for query, (kept, items) in enumerate(best, first):
-            identity = queries.identities[query]
-            judged = identity is not None and allowed(query, np.array(by_identity.get(identity, []), np.int64)).any()
+            places, verdicts = map(relations.place, items.tolist()), relations.verdicts(query, items)
             yield [
-                Match(item, similarity, other == identity if judged and (other := gallery.identities[item]) else None)
-                for item, similarity in zip(items.tolist(), kept.tolist(), strict=True)
+                Match(row, similarity, hit, gallery)
+                for (gallery, row), similarity, hit in zip(places, kept.tolist(), verdicts, strict=True)
             ]
+        first += len(vectors)
 
 
 def search(
-    queries: Embeddings, gallery: Embeddings, top: int = 10, other_cameras: bool = False
+    queries: Embeddings, galleries: Sequence[Embeddings], top: int = 10, other_cameras: bool = False
 ) -> Iterator[list[Match]]:
-    """Each query's best matches, best first. A tracklet never matches itself."""
-    if queries.origin.checkpoint_sha256 != gallery.origin.checkpoint_sha256:
-        raise ValueError(
-            f"{queries.path} and {gallery.path} were made by different checkpoints, so their embeddings cannot be "
-            "compared; embed both with one"
-        )
+    """Each query's best matches, best first. A tracklet never matches itself, and is offered from one gallery only."""
+    for gallery in galleries:
+        if (gallery.origin.checkpoint_sha256, gallery.width) != (queries.origin.checkpoint_sha256, queries.width):
+            raise ValueError(
+                f"{queries.path} and {gallery.path} were made by different checkpoints, so their embeddings cannot be "
+                "compared; embed both with one"
+            )
     if top < 1:
         raise ValueError(f"top must be at least 1, got {top}")
-    return _matches(queries, gallery, top, other_cameras)
+    relations = Relations(queries, galleries, other_cameras)
+    if relations.share_no_names():
+        _log.warning("the queries and the gallery are of different data sets, so no identity or camera is compared")
+    return _matches(relations, top)
+
+
+class Found(NamedTuple):
+    queries: Embeddings
+    galleries: list[Embeddings]
+    results: list[list[Match]]
+
+
+def search_files(
+    queries: Path,
+    galleries: Sequence[Path] = (),
+    top: int = 10,
+    other_cameras: bool = False,
+    *,
+    report: Path | None = None,
+    report_queries: int = 30,
+    checkpoint: Path | None = None,
+    overwrite: bool = False,
+) -> Found:
+    """Search `galleries`, or else the queries themselves, and write a `report` of the first `report_queries`.
+    It needs the `checkpoint` only if that has moved."""
+    opened = {path.resolve(): path for path in [queries, *galleries]}
+    files = {place: read_embeddings(path) for place, path in opened.items()}
+    asking = files[queries.resolve()]
+    searched = [files[place] for place in dict.fromkeys(path.resolve() for path in galleries or [queries])]
+    matches = search(asking, searched, top, other_cameras)
+    if report is None:
+        return Found(asking, searched, list(matches))
+    if report_queries < 1:
+        raise ValueError(f"a report needs at least 1 query, got {report_queries}")
+    checkpoint = checkpoint or Path(asking.origin.checkpoint)
+    data = [Path(source.data) for file in files.values() for source in file.sources]
+    with claimed(report, [*files, checkpoint, *data], overwrite):
+        from apmg_fast.retrieval.report import Report  # only this needs PyTorch
+
+        page = Report(asking, searched, checkpoint)
+        results = list(matches)
+        page.write(report, results[:report_queries])
+    return Found(asking, searched, results)

@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from apmg_fast.files import write_text
+from apmg_fast.files import replacing, write_text, writing
 
 
 class Log:
-    """Starts again from `history`, so that epochs lost in a crash do not appear twice."""
+    """Starts again from `history`, so that epochs lost in a crash do not appear twice.
+
+    Events are written here, because SummaryWriter's thread meets a full disk with a traceback.
+    """
 
     def __init__(self, folder: Path, history: Sequence[Mapping[str, float]], step: int) -> None:
         self.path = folder / "log.jsonl"
         write_text(self.path, "".join(json.dumps(record) + "\n" for record in history))
-        self.board = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None)
+        self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self.events.parent.mkdir(exist_ok=True)
+        self._event(file_version="brain.Event:2")
+        self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))  # drops the steps from there on
+
+    def _event(self, **fields: Any) -> None:
+        with writing(self.events), self.events.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def add(self, record: Mapping[str, float]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
-        for name, value in record.items():
-            if name != "step":
-                self.board.add_scalar(name, value, record["step"])
-
-    def close(self) -> None:
-        self.board.close()
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in record.items() if name != "step"]
+        self._event(step=record["step"], summary=Summary(value=values))
 
 
 def _plot(path: Path, x: Sequence[float], y: Sequence[float], **labels: str) -> None:
@@ -38,7 +47,8 @@ def _plot(path: Path, x: Sequence[float], y: Sequence[float], **labels: str) -> 
     axes.plot(x, y, marker=".")
     axes.set(**labels)
     axes.grid(alpha=0.3)
-    figure.savefig(path)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png")
 
 
 def plot_run(folder: Path, history: Sequence[Mapping[str, float]], metrics: Mapping[str, Any]) -> None:

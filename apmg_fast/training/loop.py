@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import json
+import logging
 import signal
 import sys
 import threading
@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,16 +24,19 @@ from tqdm import tqdm
 from apmg_fast import archive, ranks
 from apmg_fast.data.batches.loading import Clips, decode
 from apmg_fast.data.batches.sampling import IdentitySampler
+from apmg_fast.data.images import FrameError
 from apmg_fast.data.records import Dataset
 from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
 from apmg_fast.errors import BackendError, DivergedError, StoppedError
-from apmg_fast.files import write_json
+from apmg_fast.files import read_json, write_json
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, on_host, save_checkpoint
 from apmg_fast.models.config import APMGConfig
-from apmg_fast.models.factory import create_model
+from apmg_fast.models.factory import create_model, outline
+from apmg_fast.models.weights import require_sound
 from apmg_fast.ops.backends import device_refusal
+from apmg_fast.outputs import require_space
 from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.retrieval.evaluation import COLLAPSED, evaluate_dataset
 from apmg_fast.training import run_folder
@@ -43,6 +46,10 @@ from apmg_fast.training.settings import Job
 from apmg_fast.training.splits import Splits, read_splits
 
 _MAX_UNCHECKED_STEPS = 50  # reading a loss waits for the GPU, so losses are checked in bunches
+_COPIES_SAVED = 3  # of the weights, at the least: the checkpoint, and the state with its momentum
+_log = logging.getLogger(__name__)
+
+Batch = TypeVar("Batch")
 
 
 @dataclass
@@ -68,6 +75,18 @@ def _deferring_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _next_on_all_ranks(batches: Iterator[Batch]) -> Batch:
+    """One rank's bad frame stops every rank before the step, in which the others would wait for it."""
+    failure = None
+    try:
+        batch = next(batches)
+    except FrameError as error:
+        failure = error
+    if failure := ranks.first_error(failure):
+        raise failure
+    return batch
+
+
 class Run:
     def __init__(self, job: Job, splits: Splits, folder: Path, device: torch.device) -> None:
         self.job, self.splits, self.folder, self.device = job, splits, folder, device
@@ -76,7 +95,8 @@ class Run:
         if people * clips % ranks.count():
             raise ValueError(f"the batch of {people} x {clips} clips does not divide among {ranks.count()} ranks")
         self.sampler = IdentitySampler(splits.train, people, clips, training.frames, training.seed)
-        self.site = Site.of(splits.train, splits.validation.test if splits.validation else ())
+        self.site = Site.of(splits.contents, splits.train, splits.held, splits.test.test if splits.test else ())
+        self.steps = training.epochs * self.sampler.steps_per_epoch
         self.progress = Progress()
         self.best_model: VideoModel | None = None
 
@@ -96,16 +116,22 @@ class Run:
             self._restore()
 
     def _restore(self) -> None:
-        tensors, header = archive.read(self.folder / run_folder.STATE, "training state")
-        self.learner.load_state(tensors, header["scaler"])
-        self.progress = Progress(**header["progress"])
-        if self.progress.best is not None:
-            self.best_model = copy.deepcopy(self.learner.result)
-            self.best_model.load_state_dict(under("best", tensors))
+        path = self.folder / run_folder.STATE
+        tensors, header = archive.read(path, "training state")
+        require_sound(path, under("objective", tensors))
+        with archive.interpreting(path):
+            self.learner.load_state(tensors, header["scaler"])
+            self.progress = Progress(**header["progress"])
+            if not 0 <= self.progress.step <= self.steps:
+                raise ValueError(f"it is at step {self.progress.step} of {self.steps}")
+            if self.progress.best is not None:
+                self.best_model = copy.deepcopy(self.learner.result)
+                self.best_model.load_state_dict(under("best", tensors))
 
     def _checkpoint(self, model: VideoModel) -> Checkpoint:
         job = self.job
-        return Checkpoint(model, self.site, job.training.values() | job.sampling.values() | job.scoring.values())
+        settings = job.training.values() | job.sampling.values() | job.scoring.values()
+        return Checkpoint(model, self.site, settings, (self.progress.step, self.steps))
 
     def _save(self) -> None:
         if not self.learner.is_finite():
@@ -114,16 +140,16 @@ class Run:
             tensors, scaler = self.learner.state()
             if self.best_model is not None:
                 tensors |= prefixed("best", self.best_model.state_dict())
-            # The checkpoint goes first: a state at the last step must imply the final checkpoint.
-            save_checkpoint(self.folder / FILE_NAME, self._checkpoint(self.best_model or self.learner.result))
+            # The state goes first: it can make the checkpoint again, and a checkpoint alone cannot be resumed.
             header = {"scaler": scaler, "progress": dataclasses.asdict(self.progress)}
             archive.write(self.folder / run_folder.STATE, "training state", on_host(tensors), header, save_file)
+            save_checkpoint(self.folder / FILE_NAME, self._checkpoint(self.best_model or self.learner.result))
 
-    def _score(self, model: VideoModel, dataset: Dataset, known: list[str] | None = None) -> dict[str, Any]:
+    def _score(self, model: VideoModel, dataset: Dataset, known: dict[str, str] | None = None) -> dict[str, Any]:
         ranks.copy_from_first(model.buffers())  # batch-norm statistics differ by rank, and the first one's are saved
         machine = dataclasses.replace(self.job.execution, precision="auto")  # as `evaluate` will
         embedder = Embedder(self._checkpoint(model), self.job.sampling, machine)
-        return evaluate_dataset(embedder, dataset, self.job.scoring, known)
+        return evaluate_dataset(embedder, dataset, self.job.scoring, self.splits.contents, known)
 
     def _requests(self, steps: range) -> Iterator[tuple[Clips, tuple[list[int], list[int]]]]:
         for step in steps:
@@ -144,13 +170,15 @@ class Run:
             raise DivergedError(f"the embeddings have collapsed to one point by step {self.progress.step}", self.folder)
         self.progress.epoch_losses += losses
 
-    def _end_epoch(self, rate: float) -> dict[str, float]:
-        progress, training = self.progress, self.job.training
-        epoch = progress.step // self.sampler.steps_per_epoch
+    def _end_epoch(self) -> dict[str, float]:
+        progress, training, per_epoch = self.progress, self.job.training, self.sampler.steps_per_epoch
+        epoch, rate = progress.step // per_epoch, rate_factor(training, progress.step - 1, per_epoch)
         loss = float(np.mean(progress.epoch_losses))
         record = {"epoch": epoch, "step": progress.step, "loss": loss, "learning_rate": rate * training.learning_rate}
         if self.splits.validation and (epoch % training.validate_every == 0 or epoch == training.epochs):
-            scores = self._score(self.learner.result, self.splits.validation, self.site.cameras)
+            scores = self._score(
+                self.learner.result, self.splits.validation, {name: name for name in self.site.cameras}
+            )
             record |= {"validation_mAP": scores["mAP"], "validation_rank1": scores["rank1"]}
             if progress.best is None or scores["mAP"] >= progress.best["mAP"]:
                 progress.best = {"epoch": epoch, "mAP": scores["mAP"], "rank1": scores["rank1"]}
@@ -159,18 +187,12 @@ class Run:
         progress.history.append(record)
         return record
 
-    def fit(self) -> None:
+    def _take_steps(self, steps: range, readings: list[Tensor]) -> None:
         job, progress, per_epoch = self.job, self.progress, self.sampler.steps_per_epoch
-        steps = range(progress.step, job.training.epochs * per_epoch)
-        readings: list[Tensor] = []
         saved_at = -float("inf")
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(_deferring_signals())
-            log = (
-                stack.enter_context(contextlib.closing(Log(self.folder, progress.history, progress.step)))
-                if ranks.is_first()
-                else None
-            )
+            log = Log(self.folder, progress.history, progress.step) if ranks.is_first() else None
             batches = decode(
                 self._requests(steps), job.config.height, job.config.width, self.device, job.execution.workers
             )
@@ -181,10 +203,10 @@ class Run:
             )
             stack.enter_context(bar)
 
-            for step, (frames, (cameras, labels)) in zip(steps, batches, strict=True):
+            for step in steps:
+                frames, (cameras, labels) = _next_on_all_ranks(batches)
                 torch.manual_seed(np.random.SeedSequence([job.training.seed, step, ranks.index()]).generate_state(1)[0])
-                rate = rate_factor(job.training, step, per_epoch)
-                readings.append(self.learner.step(frames, cameras, labels, rate))
+                readings.append(self.learner.step(frames, cameras, labels, rate_factor(job.training, step, per_epoch)))
                 progress.step = step + 1
                 bar.update()
 
@@ -192,16 +214,31 @@ class Run:
                 if stopping or epoch_over or len(readings) == _MAX_UNCHECKED_STEPS:
                     self._check(readings)
                 if epoch_over:
-                    record = self._end_epoch(rate)
+                    record = self._end_epoch()
                     bar.set_postfix(epoch=record["epoch"], loss=record["loss"], refresh=False)
                     if log:
                         log.add(record)
                 due = epoch_over and ranks.any_rank(time.monotonic() - saved_at >= job.execution.save_seconds)
-                if stopping or due or progress.step == steps.stop:
+                if stopping or (due and progress.step < steps.stop):
                     self._save()
                     saved_at = time.monotonic()
                 if stopping:
                     raise StoppedError(progress.step, signals[0] if signals else signal.SIGTERM)
+            self._save()
+
+    def fit(self) -> None:
+        progress, start = self.progress, self.progress.step
+        if progress.epoch_losses and start % self.sampler.steps_per_epoch == 0:
+            self._end_epoch()  # whose validation met a bad frame
+        readings: list[Tensor] = []
+        try:
+            self._take_steps(range(start, self.steps), readings)
+        except FrameError:
+            if readings:
+                self._check(readings)
+            if progress.step > start:
+                self._save()
+            raise
 
     def finish(self) -> dict[str, Any]:
         model = self.best_model or self.learner.result
@@ -215,18 +252,38 @@ class Run:
         return metrics
 
 
-def train(job: Job, folder: Path, resume: bool = False) -> dict[str, Any]:
-    """Run `job` in `folder` and return the contents of its metrics.json. Resuming a finished run only reads that."""
-    device = pick_device(job.execution.device)
+def require_runnable(job: Job, device: torch.device) -> None:
+    """Refuse a backend or a model's settings that cannot work, before any data is read."""
     if reason := device_refusal(job.execution.backend, device):
         raise BackendError(f"backend {job.execution.backend!r} cannot run: {reason}")
-    with ranks.joined(device):
-        splits = read_splits(job)
-        run_folder.require_usable(folder, job, splits.train, resume)
+    outline(job.model, job.execution.backend, **job.config.values())
+
+
+def train(job: Job, folder: Path, resume: bool = False, splits: Splits | None = None) -> dict[str, Any]:
+    """Run `job` in `folder` and return the contents of its metrics.json. Resuming a finished run only reads that.
+    `splits` are the job's, if they have been read."""
+    device = pick_device(job.execution.device)
+    require_runnable(job, device)
+    with ranks.joined(device), contextlib.ExitStack() as stack:
+        splits = splits or read_splits(job)
         metrics = folder / run_folder.METRICS
+        if ranks.is_first() and not metrics.exists():
+            stack.enter_context(run_folder.claim(folder))
+        lost = run_folder.require_usable(folder, job, splits, resume)
         if metrics.exists():
-            return json.loads(metrics.read_bytes())
+            return read_json(metrics)
         run = Run(job, splits, folder, device)  # waits for all ranks, so that none sees the folder change
-        with run_folder.claim(folder, job, splits.train) if ranks.is_first() else contextlib.nullcontext():
+        if ranks.is_first():
+            weights = sum(tensor.nbytes for tensor in run.learner.result.state_dict().values())
+            require_space(folder / FILE_NAME, _COPIES_SAVED * weights)
+            run_folder.record(folder, job, splits)
+            if lost:
+                _log.warning("going on without %d training frames that were deleted since the run began", lost)
+        try:
             run.fit()
             return run.finish()
+        except FrameError as error:
+            raise FrameError(
+                f"{error}. No step is lost: replace or delete the frame, and go on from step {run.progress.step} with "
+                "--resume. `apmg-fast data check` lists all such frames"
+            ) from error

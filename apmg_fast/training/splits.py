@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from apmg_fast.data import Dataset, Tracklet, read_dataset
+from apmg_fast.data.content import Contents, leaks, read_contents, require_present
 from apmg_fast.data.reading.tree import LAYOUT
 from apmg_fast.data.records import hold_out, identities
 from apmg_fast.metrics.protocols import require_scorable
@@ -20,6 +19,12 @@ class Splits(NamedTuple):
     train: Sequence[Tracklet]
     validation: Dataset | None
     test: Dataset | None
+    contents: Contents
+
+    @property
+    def held(self) -> Sequence[Tracklet]:
+        """The validation's tracklets."""
+        return self.validation.test if self.validation else ()
 
 
 def read_splits(job: Job) -> Splits:
@@ -34,22 +39,26 @@ def read_splits(job: Job) -> Splits:
     elif dataset.unsplit:
         train, test = hold_out(dataset.test, _UNSPLIT_TEST_SHARE)
         note = f"The data has no splits, so {len(identities(test))} identities are held out for the test."
-        dataset = dataclasses.replace(dataset.testing_on(test, train), notes=(*dataset.notes, note))
+        dataset = dataset.testing_on(test, train).noting(note)
     if not dataset.train:
         raise ValueError(f"{job.data} has no train split")
     if training.score_test and not dataset.test:
         raise ValueError(f"{job.data} has no test split, nor query and gallery; add one, or train with --no-score-test")
-    for tracklet in dataset.tracklets if training.score_test else dataset.train:
-        if not os.path.isfile(tracklet.path(0)):
-            raise FileNotFoundError(
-                f"frame {tracklet.path(0)} is missing; `apmg-fast data check` lists all such frames"
-            )
+    if unlabelled := [tracklet.name for tracklet in dataset.train if tracklet.identity is None]:
+        raise ValueError(f"training needs identities, and tracklet {unlabelled[0]} has none")
+    contents = read_contents(dataset.tracklets if training.score_test else dataset.train)
+    require_present(contents.items())
 
     kept, validation = dataset.train, None
     if training.validation:
         kept, held = hold_out(kept, training.validation)
         validation = dataset.testing_on(held)
-        require_scorable(validation, job.scoring.exclude)
+        require_scorable(validation, job.scoring.exclude, job.scoring.rerank, contents)
     if training.score_test:
-        require_scorable(dataset, job.scoring.exclude)
-    return Splits(kept, validation, dataset if training.score_test else None)
+        if leaked := leaks(dataset, contents):
+            raise ValueError(
+                f"{leaked[0]}, so a score would be inflated; `apmg-fast data check` lists all such tracklets "
+                f"(at least {len(leaked)})"
+            )
+        require_scorable(dataset, job.scoring.exclude, job.scoring.rerank, contents)
+    return Splits(kept, validation, dataset if training.score_test else None, contents)

@@ -27,7 +27,7 @@ def mars(root, frame):
     for split, people in [("train", range(1, 5)), ("test", range(-1, 4))]:
         names, rows = [], []
         for person in people:
-            label = person + 10 * (split == "test" and person > 0)
+            label = person + 12 * (split == "test" and person > 0)
             for camera in (1, 2):
                 rows.append([len(names) + 1, len(names) + 3, label, camera])
                 new = [f"{str(label).rjust(4, '0')}C{camera}T0001F{n:03d}.jpg" for n in (1, 2, 3)]
@@ -115,6 +115,14 @@ def test_ten_splits_in_one_resumable_command(tmp_path, frame, cli):
     shutil.rmtree(out / "split-9")
     assert "--resume" in cli(*flags, status=1)
     assert cli(*flags, "--resume") == table and (out / "split-0/model.safetensors").stat().st_mtime_ns == stamp
+
+
+def test_prids_splits_are_found_in_the_folder_that_they_come_in(tmp_path, frame):
+    prid(tmp_path, frame)
+    (folder := tmp_path / "train-test people splits").mkdir()
+    savemat(folder / "train_test_splits_prid.mat", {"ls_set": [[8, 2, 4, 6, 1, 3, 5, 7]] * 10})
+    for root in (tmp_path, tmp_path / "prid_2011"):
+        assert identities(read_dataset(root, 3).test) == [f"person_000{n}" for n in (2, 4, 6, 8)]
 
 
 def test_a_folder_of_several_benchmarks(tmp_path, frame):

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import subprocess
+import sys
 import unicodedata
 from contextlib import contextmanager
 
@@ -74,6 +76,20 @@ def test_image_modes(tmp_path, mode):
     assert np.array_equal(read_frame(path, 8, 4), np.dstack([grey] * 3))
 
 
+@pytest.mark.parametrize(
+    "pixels", [np.float32([[0, 0.8]]), np.float32([[0, 204]]), np.int32([[0, 204]]), np.uint16([[0, 204]])]
+)
+def test_an_image_with_no_known_white_is_listed_and_not_read_as_black(tmp_path, cli, pixels):
+    Image.fromarray(pixels).save(tmp_path / "x.tiff")
+    (problem,) = json.loads(cli("data", "check", tmp_path, "--json", status=1))["problems"]
+    assert "x.tiff" in problem and "save it in 8" in problem
+
+
+def test_a_16_bit_pgm_is_read(tmp_path):
+    (tmp_path / "x.pgm").write_bytes(b"P5 2 1 4095 " + np.array([0, 4095], ">u2").tobytes())
+    assert read_frame(tmp_path / "x.pgm", 1, 2)[0, :, 0].tolist() == [0, 255]
+
+
 def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -93,6 +109,29 @@ def test_identities_are_text(tmp_path):
     (tmp_path / "m.csv").write_text("path,identity\n" + "".join(f"{n}/c/t/1.jpg,{n}\n" for n in names), "utf-8")
     for path in (tmp_path, tmp_path / "m.csv"):
         assert {t.identity for t in read_dataset(path).test} == set(names)
+
+
+def test_names_are_shown_as_text(tmp_path, cli):
+    touch(tmp_path, "\x1b[2Jx/c/t/1.jpg", os.fsdecode(b"Jos\xe9/c/t/1.jpg"))
+    (tmp_path / "\x1b[2Jx/c/t/2\x9b\u202e.jpg").touch()
+    listed, checked = cli("data", "list", tmp_path), cli("data", "check", tmp_path, status=1)
+    assert r'"\x1b[2Jx/c/t"' in listed and r'"Jos\xe9"' in listed and r"\x1b[2Jx/c/t/2\x9b\u202e.jpg" in checked
+    assert r"\x1b]0;\xff" in cli("data", "list", tmp_path / os.fsdecode(b"\x1b]0;\xff"), status=1)
+
+
+def test_the_checks_workers_end_with_it(tmp_path):
+    touch(tmp_path, *(f"{n}/c/t/1.jpg" for n in range(8)))
+    code = """
+import os, signal, sys, time
+from apmg_fast.data import check, read_dataset, workers
+def slow(paths):
+    os.kill(parent, signal.SIGKILL)
+    time.sleep(60)
+parent, check.unreadable, workers.cores = os.getpid(), slow, lambda: 2
+check.check_dataset(read_dataset(sys.argv[1]))
+"""
+    # The workers share the pipe, so it closes only when the last of them has ended.
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, timeout=30).returncode == -9
 
 
 def test_unlabelled_trees(tmp_path):

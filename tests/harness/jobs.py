@@ -1,6 +1,8 @@
 """Jobs small enough to train in seconds, on timm's test backbones."""
 
+import contextlib
 import json
+import resource
 import sys
 
 from apmg_fast.training.settings import make_job
@@ -21,6 +23,17 @@ SMALL_TRAINING = {
     "precision": "fp32",
 }
 COMMAND = [sys.executable, "-m", "apmg_fast"]
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """As on a full disk, a write past `size` bytes falls short, and the next one fails."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def small_job(data, model="apmg_tiny", **settings):

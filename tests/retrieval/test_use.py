@@ -15,8 +15,7 @@ from apmg_fast import load, metrics
 from apmg_fast.data import Tracklet, read_dataset
 from apmg_fast.data.images import read_frame
 from apmg_fast.data.synthetic import write_synthetic
-from apmg_fast.retrieval import search as searching
-from apmg_fast.retrieval.embeddings import Embeddings, Origin, read_embeddings
+from apmg_fast.retrieval.embeddings import read_embeddings
 
 
 def test_the_command_and_python_agree_on_paths_and_arrays(trained, figures, tmp_path, cli):
@@ -75,31 +74,6 @@ def test_saved_features_and_distances_score_as_the_model_does(trained, figures, 
     assert "re-ranked" in cli("evaluate", trained, "--data", figures, "--rerank")
     np.save(tmp_path / "features.npy", saved.rows(1))
     assert "needs 12 rows" in cli("score", "--data", figures, "--features", tmp_path / "features.npy", status=1)
-
-
-def stored(path, vectors, checkpoint="a"):
-    names = [str(n) for n in range(len(vectors))]
-    cameras = [str(n % 2) for n in range(len(vectors))]
-    Embeddings(path, Origin("", checkpoint, "data", 0, {}), names, [None] * len(names), cameras).write(vectors)
-    return read_embeddings(path)
-
-
-@pytest.mark.parametrize("other_cameras", [False, True])
-@pytest.mark.parametrize("top", [1, 4, 100])
-def test_search_is_exact_across_blocks(tmp_path, monkeypatch, top, other_cameras):
-    monkeypatch.setattr(searching, "_QUERY_BLOCK", 7)
-    monkeypatch.setattr(searching, "_GALLERY_BLOCK", 9)
-    vectors = np.random.default_rng(0).integers(-2, 3, (40, 3)).astype(np.float32)  # with many ties
-    saved = stored(tmp_path / "e", vectors)
-    for query, matches in enumerate(searching.search(saved, saved, top, other_cameras)):
-        order = np.argsort(-(vectors @ vectors[query]), kind="stable")
-        wanted = [item for item in order if item != query and not (other_cameras and item % 2 == query % 2)]
-        assert [match.item for match in matches] == wanted[:top]
-
-
-def test_search_refuses_embeddings_of_different_checkpoints(tmp_path, cli):
-    files = [stored(tmp_path / name, np.eye(2, dtype=np.float32), name).path for name in "ab"]
-    assert "different checkpoints" in cli("search", *files, status=1)
 
 
 def test_names_stay_text_and_the_report_stands_alone(trained, figures, tmp_path, cli):

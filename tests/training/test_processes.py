@@ -4,10 +4,12 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,15 +95,29 @@ def test_signals_save_first_and_resuming_is_exact(tmp_path, figures, cli):
     assert outcome(folder) == outcome(tmp_path / "whole")
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, status=0):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "apmg_fast"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(
         [*launcher, *rendezvous, *map(str, arguments)], capture_output=True, text=True, env=variables, timeout=200
     )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
+    assert result.returncode == status, result.stderr[-3000:]
+    return result.stderr if status else result.stdout
+
+
+def test_two_ranks_embed_as_one_does_and_stop_together_at_a_bad_frame(tmp_path, figures, cli):
+    data, model = (
+        shutil.copytree(figures, tmp_path / "data"),
+        Path(__file__).parents[1] / "stored" / "v2-apmg.safetensors",
+    )
+    (bad := data / "train/synthetic005/cam3/t1/0003.jpg").write_bytes(b"not a picture")
+    arguments = ["embed", model, "--data", data, "--device", "cpu", "--batch-frames", 6, "--out"]
+    assert torchrun(*arguments, tmp_path / "two", status=1).count(f"warning: cannot read frame {bad}") == 1
+    bad.unlink()
+    assert "29 of the new ones were kept" in cli(*arguments, tmp_path / "two")
+    cli(*arguments, tmp_path / "one")
+    torch.testing.assert_close(*(load_file(tmp_path / name)["embeddings"] for name in ("one", "two")))
 
 
 def test_two_ranks_equal_one_process(tmp_path, figures, cli):

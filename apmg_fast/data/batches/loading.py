@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from apmg_fast.data.images import Frame, FrameError, read_frame
+from apmg_fast.data.workers import cores
 
 Tag = TypeVar("Tag")
 Clips = Sequence[Sequence[Frame]]
@@ -46,8 +46,7 @@ def _leave_signals_to_parent(worker: int) -> None:
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the model needs every core; a GPU must not wait for frames."""
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return 0 if device.type == "cpu" else min(8, max(1, cores - 1))
+    return 0 if device.type == "cpu" else min(8, max(1, cores() - 1))
 
 
 def decode(

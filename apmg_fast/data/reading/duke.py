@@ -7,6 +7,7 @@ from pathlib import Path
 
 from apmg_fast.data.listing import frame_folders
 from apmg_fast.data.records import Dataset, Tracklet, from_splits
+from apmg_fast.text import label
 
 _SPLITS = ("train", "query", "gallery")
 _FRAME = re.compile(r"\d+_?C(?P<camera>\d+)_?F(?P<frame>\d+)_?X\d+\.")
@@ -27,7 +28,7 @@ def _tracklet(root: Path, parts: tuple[str, ...], frames: list[str]) -> Tracklet
             raise ValueError(f"{folder / name} does not fit split/identity/tracklet/0001_C6_F0099_X30823.jpg")
         numbered.append((int(match["frame"]), name, match["camera"]))
     _, names, cameras = zip(*sorted(numbered), strict=True)
-    return Tracklet("/".join(parts), parts[1], cameras[0], str(folder), names)
+    return Tracklet(label("/".join(parts)), label(parts[1]), cameras[0], str(folder), names)
 
 
 def read(root: Path, split: int) -> Dataset:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -41,7 +40,7 @@ def _read_own_folder(folder: Path) -> Dataset:
     with contextlib.suppress(ValueError):
         tree = read_tree(folder)
         if identities(tree.tracklets):
-            return dataclasses.replace(tree, notes=(f"Labels are from the folders. To use {manifest.name}, name it.",))
+            return tree.noting(f"Labels are from the folders. To use {manifest.name}, name it.")
     return read_manifest(manifest)
 
 

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 
 from apmg_fast.data.listing import natural
-from apmg_fast.data.reading.tree import label
 from apmg_fast.data.records import SPLITS, Dataset, Tracklet, from_splits
 from apmg_fast.data.tables import read_rows
+from apmg_fast.text import label
 
 COLUMNS = ("path", "identity", "camera", "tracklet", "frame", "split")
 # Not 1.000, which may be a thousand.

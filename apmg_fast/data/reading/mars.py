@@ -41,4 +41,5 @@ def read(root: Path, split: int) -> Dataset:
         Protocol("official", "trapezoid", junk),
         Protocol("without-queries", "step", junk.union(queries)),
     )
-    return Dataset("mars", root, train, test, queries, tuple(range(len(test))), protocols)
+    gallery = tuple(range(len(test)))
+    return Dataset("mars", root, train, test, queries, gallery, protocols, not_people=frozenset((JUNK, DISTRACTOR)))

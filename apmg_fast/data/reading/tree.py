@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections import Counter
 from pathlib import Path
 
 from apmg_fast.data.listing import frame_folders
 from apmg_fast.data.records import SPLITS, Dataset, Tracklet, from_splits
+from apmg_fast.text import label
 
 LAYOUT = "[split/]identity/camera/tracklet/frames"
-
-
-def label(text: str) -> str:
-    """macOS stores accents apart from their letters; the same name must stay one identity."""
-    return unicodedata.normalize("NFC", text)
 
 
 def read_tree(root: Path) -> Dataset:

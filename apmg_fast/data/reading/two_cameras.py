@@ -10,11 +10,17 @@ from pathlib import Path
 from apmg_fast.data.listing import entries
 from apmg_fast.data.reading.matlab import read_matrix
 from apmg_fast.data.records import Dataset, Tracklet, from_splits
+from apmg_fast.text import label
 
 Split = tuple[list[str], list[str]]  # training people, test people
 
 _ILIDS_SPLITS = ("train-test people splits/train_test_splits_ilidsvid.mat", "train_test_splits_ilidsvid.mat")
-_PRID_SPLITS = ("splits_prid2011.json", "splits_prid.mat", "train_test_splits_prid.mat")
+_PRID_SPLITS = (
+    "splits_prid2011.json",
+    "splits_prid.mat",
+    "train_test_splits_prid.mat",
+    "train-test people splits/train_test_splits_prid.mat",
+)
 _PRID_SHARED_PEOPLE, _PRID_MIN_FRAMES, _SPLITS = 200, 27, 10
 
 
@@ -55,7 +61,13 @@ def _json_splits(path: Path) -> list[Split]:
 def _dataset(layout: str, root: Path, cameras: list[Path], splits: list[Split], split: int, note: str) -> Dataset:
     def tracklets(people: list[str], *folders: Path) -> list[Tracklet]:
         return [
-            Tracklet(f"{folder.name}/{person}", person, folder.name, str(folder / person), entries(folder / person)[1])
+            Tracklet(
+                label(f"{folder.name}/{person}"),
+                label(person),
+                folder.name,
+                str(folder / person),
+                entries(folder / person)[1],
+            )
             for person in sorted(people)
             for folder in folders
         ]

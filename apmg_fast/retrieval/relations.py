@@ -1,0 +1,125 @@
+"""What queries and gallery tracklets are to each other: the same tracklet, person or camera."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from apmg_fast.data.sketch import same_data
+from apmg_fast.retrieval.embeddings import Embeddings
+
+# Format version 1 has no keys. There a tracklet is known by its embedding, and by the end of its name.
+_SAME_EMBEDDING = 0.9999
+_NO_LABEL, _OTHER_LABEL = -1, -2  # a query's code and a gallery item's, which therefore never agree
+
+
+def data_sets(files: Sequence[Embeddings]) -> list[NDArray[np.int64]]:
+    """For each file's sources, a number that those of one data set share."""
+    sources = [source for file in files for source in file.sources]
+    links = same_data([source.sketch for source in sources])
+    for old, source in enumerate(sources):
+        if not source.sketch:  # format version 1 has only the path to go by
+            links += [(old, index) for index, other in enumerate(sources) if other.data == source.data]
+    groups = np.arange(len(sources))
+    for one, other in links:
+        groups[groups == groups[other]] = groups[one]
+    return np.split(groups, np.cumsum([len(file.sources) for file in files])[:-1])
+
+
+def _joined(files: Sequence[Embeddings], name: str) -> pa.ChunkedArray:
+    return pa.chunked_array([chunk for file in files for chunk in file.column(name).chunks])
+
+
+class Relations:
+    """The galleries' tracklets are items, numbered through all of them in order."""
+
+    def __init__(self, queries: Embeddings, galleries: Sequence[Embeddings], other_cameras: bool) -> None:
+        self.queries, self.galleries = queries, galleries
+        self.starts = [0, *itertools.accumulate(map(len, galleries))]
+        files = [queries, *galleries]
+        groups = [group[file.column("source").to_numpy()] for group, file in zip(data_sets(files), files, strict=True)]
+        self._groups = groups[0], np.concatenate(groups[1:])
+        self._keys = self._codes("key", by_data_set=False)
+        self._identities = self._codes("identity")
+        self._cameras = self._codes("camera") if other_cameras else None
+        self._repeated = self._repeats()
+        self._keyless = not all(file.has_keys for file in files)
+        self._found_itself: dict[int, list[int]] = {}
+        relevant = np.flatnonzero(self._identities[1] >= 0)
+        self._by_identity = relevant[np.argsort(self._identities[1][relevant], kind="stable")]
+        self._sorted_identities = self._identities[1][self._by_identity]
+
+    def _codes(self, name: str, by_data_set: bool = True) -> tuple[NDArray[Any], NDArray[Any]]:
+        """A column of the queries and of the items, as numbers that are equal where the labels mean the same."""
+        values = self.queries.column(name).drop_null().unique()
+
+        def encode(column: pa.ChunkedArray, groups: NDArray[Any], absent: int) -> NDArray[Any]:
+            codes = pc.index_in(column, values).fill_null(absent).to_numpy()
+            return np.where(codes < 0, absent, codes + len(values) * groups) if by_data_set else codes
+
+        return (
+            encode(self.queries.column(name), self._groups[0], _NO_LABEL),
+            encode(_joined(self.galleries, name), self._groups[1], _OTHER_LABEL),
+        )
+
+    def _repeats(self) -> NDArray[np.bool_]:
+        """The items that an earlier gallery has too."""
+        if len(self.galleries) == 1:
+            return np.zeros(self.starts[-1], bool)
+        keys = _joined(self.galleries, "key")
+        first = pc.index_in(keys, keys, skip_nulls=True).fill_null(self.starts[-1]).to_numpy()
+        return first < np.repeat(self.starts[:-1], np.diff(self.starts))
+
+    def place(self, item: int) -> tuple[int, int]:
+        """An item's gallery, and its row there."""
+        gallery = int(np.searchsorted(self.starts, item, side="right")) - 1
+        return gallery, item - self.starts[gallery]
+
+    def _visible(self, query: int, items: NDArray[Any]) -> NDArray[np.bool_]:
+        visible = (self._keys[1][items] != self._keys[0][query]) & ~self._repeated[items]
+        if self._cameras is not None:
+            visible &= self._cameras[1][items] != self._cameras[0][query]
+        return visible
+
+    def candidates(self, query: int, items: NDArray[Any], similarities: NDArray[Any]) -> NDArray[np.bool_]:
+        """Which of `items` the query may be offered."""
+        visible = self._visible(query, items)
+        for index in np.flatnonzero(similarities >= _SAME_EMBEDDING) if self._keyless else ():
+            gallery, row = self.place(int(items[index]))
+            if not (self.queries.has_keys and self.galleries[gallery].has_keys):
+                short, long = sorted((f"/{self.queries.name(query)}", f"/{self.galleries[gallery].name(row)}"), key=len)
+                if long.endswith(short):
+                    visible[index] = False
+                    self._found_itself.setdefault(query, []).append(items[index])
+        return visible
+
+    def verdicts(self, query: int, items: NDArray[Any]) -> list[bool | None]:
+        """Whether each item has the query's identity. None unless it has one in the query's data set, and some
+        candidate has the query's."""
+        code = self._identities[0][query]
+        start, stop = self._sorted_identities.searchsorted([code, code + 1])
+        own = np.setdiff1d(self._by_identity[start:stop], np.array(self._found_itself.get(query, []), np.int64))
+        judged = self._visible(query, own).any()
+
+        def verdict(item: int) -> bool | None:
+            gallery, row = self.place(item)
+            if self._groups[1][item] != self._groups[0][query]:
+                return None
+            labelled = self.galleries[gallery].column("identity")[row].is_valid
+            return bool(self._identities[1][item] == code) if labelled else None
+
+        return [verdict(item) if judged else None for item in items.tolist()]
+
+    def share_no_names(self) -> bool:
+        """Whether both sides have labels, none of which can be compared."""
+        labelled = (
+            any(file.column(name).null_count < len(file) for file in side for name in ("identity", "camera"))
+            for side in ([self.queries], self.galleries)
+        )
+        return not np.isin(self._groups[1], np.unique(self._groups[0])).any() and all(labelled)
