@@ -6,11 +6,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from apmg_fast.cli.options import DATA_HELP, add_json, command, print_json, print_table
+from apmg_fast.cli.options import DATA_HELP, add_json, command, print_json, print_table, say
 
 
 def check(options: argparse.Namespace) -> int:
-    """count a data set, and list every missing or unreadable frame"""
+    """count a data set, and list every bad frame and every test tracklet with training frames"""
     from apmg_fast.data import read_dataset
     from apmg_fast.data.check import check_dataset
 
@@ -18,15 +18,17 @@ def check(options: argparse.Namespace) -> int:
     if options.json:
         print_json(report)
     else:
-        print(f"Layout: {report['layout']}", *report["notes"], sep="\n")
+        say(f"Layout: {report['layout']}", *report["notes"])
         columns = ("identities", "tracklets", "frames", "cameras")
         rows = {**report["splits"], "all": report, "published": report["published"]}
         print_table(
             [["", *columns], *([name, *(row.get(c, "") for c in columns)] for name, row in rows.items() if row)]
         )
         if not options.counts_only:
-            print(*report["problems"], f"{len(report['problems'])} frames cannot be read.", sep="\n")
-    return 1 if report["problems"] else 0
+            say(*report["problems"], f"{len(report['problems'])} frames cannot be read.")
+        if report["leaks"]:
+            say(*report["leaks"], f"{len(report['leaks'])} test tracklets have training frames.")
+    return 1 if report["problems"] or report["leaks"] else 0
 
 
 def list_tracklets(options: argparse.Namespace) -> None:
@@ -40,13 +42,20 @@ def list_tracklets(options: argparse.Namespace) -> None:
 
 
 def import_tracks(options: argparse.Namespace) -> None:
-    """cut a video into tracklets along MOT-format boxes"""
+    """cut a video or an image sequence into tracklets along a tracker's boxes"""
     from apmg_fast.data.cutting import importing
+    from apmg_fast.data.cutting.tracks import Selection
 
-    counts = importing.import_tracks(options.video, options.tracks, options.out, options.camera, options.first_frame)
-    print(
-        f"Added {counts['tracklets']} tracklets of {counts['frames']} frames from camera {counts['camera']}. "
-        f"Skipped {counts['ignored']} rows marked ignore and {counts['outside']} boxes outside the frame."
+    selection = Selection(options.classes or (), options.min_confidence, options.min_visibility)
+    columns = options.columns and options.columns.split(",")
+    done = importing.import_tracks(
+        options.video, options.tracks, options.out, options.camera, options.first_frame, selection, columns
+    )
+    skipped = " and ".join(f"{count} {reason}" for reason, count in done.skipped.items())
+    say(
+        f"Added {done.tracklets} tracklets of {done.frames} frames from camera {done.camera}"
+        + (f", of class {', '.join(done.classes)}." if done.classes else ".")
+        + (f" Skipped {skipped}." if skipped else "")
     )
 
 
@@ -55,7 +64,7 @@ def synthesize(options: argparse.Namespace) -> None:
     from apmg_fast.data.synthetic import write_synthetic
 
     write_synthetic(options.out, seed=options.seed)
-    print(f"Wrote synthetic figures, not real people, to {options.out}")
+    say(f"Wrote synthetic figures, not real people, to {options.out}")
 
 
 def add_part(parser: argparse.ArgumentParser) -> None:
@@ -78,11 +87,21 @@ def register(commands: Any) -> None:
     add_part(listing)
 
     parser = command(actions, "import-tracks", import_tracks)
-    parser.add_argument("video", type=Path)
-    parser.add_argument("tracks", type=Path, help="rows of frame, track, left, top, width, height[, confidence]")
+    parser.add_argument("video", type=Path, help="a video, or a folder of its frames such as MOTChallenge's")
+    parser.add_argument("tracks", type=Path, help="a table of boxes with a header, or in MOT format")
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="the data set to create or add to")
     parser.add_argument("--camera", help="the camera's name (the video's)")
     parser.add_argument("--first-frame", type=int, default=1, metavar="N", help="the first frame's number (1)")
+    parser.add_argument(
+        "--columns", metavar="NAMES", help="what each column is, such as frame,track,left,top,right,bottom,_,class"
+    )
+    parser.add_argument(
+        "--class", dest="classes", action="append", metavar="CLASS", help="keep this class; may be repeated"
+    )
+    parser.add_argument(
+        "--min-confidence", type=float, metavar="X", help="skip boxes below it (those at 0, unless all are)"
+    )
+    parser.add_argument("--min-visibility", type=float, metavar="X", help="likewise")
 
     parser = command(actions, "synthesize", synthesize)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True)

@@ -2,116 +2,137 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import re
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from tqdm import tqdm
 
-from apmg_fast import extras
-from apmg_fast.data.cutting.tracks import Box, read_tracks
-from apmg_fast.data.images import MAX_PIXELS
-from apmg_fast.data.records import MAX_FRAMES, SPLITS
+from apmg_fast.data.content import read_contents
+from apmg_fast.data.cutting.sequence import INFO, ImageSequence
+from apmg_fast.data.cutting.staging import staged
+from apmg_fast.data.cutting.tracks import Box, Selection, read_tracks
+from apmg_fast.data.cutting.video import Video
+from apmg_fast.data.images import write_jpeg
+from apmg_fast.data.listing import frame_folders
+from apmg_fast.data.provenance import Track, read_track, write_track
+from apmg_fast.data.records import MAX_FRAMES, SPLITS, Tracklet
+from apmg_fast.text import label, printable
 
 _MIN_SIDE = 2
+_OUTSIDE = "boxes outside the frame"
 
 
-def _source_name(video: Path) -> str:
-    """Many cameras write files of one name, so it ends in a digest of the video's size and start."""
-    with video.open("rb") as file:
-        digest = hashlib.sha256(b"%d" % video.stat().st_size + file.read(1 << 22)).hexdigest()
-    return re.sub(r"[^\w-]+", "_", video.stem)[:80] + "-" + digest[:6]
+class Imported(NamedTuple):
+    """`skipped` counts rows by the reason."""
 
-
-def _frames(video: Path, wanted: Mapping[int, Any]) -> Iterator[tuple[int, NDArray[Any]]]:
-    """The wanted frames as they are displayed, one at a time."""
-    av = extras.require("av", "video")
-    last, count = max(wanted), 0
-    try:
-        with av.open(str(video.absolute())) as container:
-            if not container.streams.video:
-                raise ValueError(f"{video} has no video stream")
-            stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS:
-                raise ValueError(
-                    f"{video} is {stream.width} x {stream.height}, past the limit of {MAX_PIXELS:,} pixels"
-                )
-            stream.thread_type = "AUTO"
-            for count, frame in enumerate(container.decode(stream), 1):
-                if count - 1 in wanted:
-                    yield count - 1, np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                if count > last:
-                    return
-    except av.FFmpegError as error:
-        raise ValueError(f"cannot decode {video} after {count} frames: {error}") from error
-    raise ValueError(f"{video} has {count} frames, but the tracks need {last + 1}; do they belong to this video?")
+    camera: str
+    tracklets: int
+    frames: int
+    classes: list[str]
+    skipped: dict[str, int]
 
 
 def _crop(pixels: NDArray[Any], box: Box) -> NDArray[Any]:
-    left, top, right, bottom = (
-        max(0, round(v)) for v in (box.left, box.top, box.left + box.width, box.top + box.height)
-    )
+    left, top = box.left - 1, box.top - 1
+    left, top, right, bottom = (max(0, round(v)) for v in (left, top, left + box.width, top + box.height))
     return pixels[top:bottom, left:right]
 
 
-def import_tracks(
-    video: Path, tracks: Path, out: Path, camera: str | None = None, first_frame: int = 1
-) -> dict[str, Any]:
-    """Add each track to the tree at `out`, as `<video>-<track>/<camera>/t1/<frame>.jpg`, and return counts.
+def _tracklets(root: Path) -> list[Tracklet]:
+    return [
+        Tracklet("/".join(parts), None, None, str(root.joinpath(*parts)), frames)
+        for parts, frames in frame_folders(root)
+    ]
 
-    A track number is not an identity across videos, so each video's tracks get names of their own.
-    If anything fails, nothing is added.
-    """
-    boxes, ignored = read_tracks(tracks, first_frame)
-    longest = Counter(box.track for row in boxes.values() for box in row).most_common(1)[0]
-    if longest[1] > MAX_FRAMES:
-        raise ValueError(f"track {longest[0]} has {longest[1]:,} boxes, past the limit of {MAX_FRAMES:,}")
-    source = _source_name(video)
-    camera = source if camera is None else camera
-    if not re.fullmatch(r"[^./\\][^/\\]*", camera):
+
+def _already_held(out: Path, tracklet: Tracklet) -> FileExistsError:
+    return FileExistsError(
+        f"{out} already holds this video's tracks, such as {tracklet.name}; remove them or choose another --out"
+    )
+
+
+def _require_new_crops(out: Path, held: Sequence[Tracklet], new: Sequence[Tracklet]) -> None:
+    """The same footage in another container, or imported with no track.json, gives the very same crops."""
+    lengths = set(map(len, new))
+    known = {content.key: t for t, content in read_contents([t for t in held if len(t) in lengths]).items()}
+    if known and all(copies := [known.get(content.key) for content in read_contents(new).values()]):
+        raise _already_held(out, next(filter(None, copies)))
+
+
+def _require_usable(out: Path, camera: str, video: Path) -> None:
+    if not re.fullmatch(r"[^./\\][^/\\]*", camera) or printable(camera) != camera:
         raise ValueError(
-            f"the camera's name becomes a folder, so it cannot be empty, start with a dot or hold a slash: {camera!r}"
+            "the camera's name becomes a folder, so it cannot be empty, start with a dot, or hold a slash or a "
+            f"control character: {camera!r}"
         )
     if any((out / split).is_dir() for split in SPLITS):
         raise ValueError(f"{out} is divided into splits; import into one of them, such as {out / 'test'}")
-    if any(out.glob(f"{source}-*")):
-        raise FileExistsError(
-            f"{out} already holds this video's tracks, as {source}-*; remove them or choose another --out"
-        )
+    if video.resolve().is_relative_to(out.resolve()) and video.is_dir():
+        raise ValueError(f"the images in {video} would pass for a tracklet of {out}; choose another --out")
 
-    out.mkdir(parents=True, exist_ok=True)
-    written: Counter[str] = Counter()
-    outside = 0
-    with tempfile.TemporaryDirectory(dir=out, prefix=".import-") as staging:
-        for index, pixels in tqdm(
-            _frames(video, boxes), "importing", len(boxes), unit="frame", leave=False, disable=None
-        ):
-            for box in boxes[index]:
-                crop = _crop(pixels, box)
-                if min(crop.shape[:2]) < _MIN_SIDE:
-                    outside += 1
-                    continue
-                name = f"{source}-{box.track:04d}"
-                folder = Path(staging, name, camera, "t1")
-                if name not in written:
-                    folder.mkdir(parents=True)
-                Image.fromarray(crop).save(folder / f"{index + first_frame:06d}.jpg", quality=95)
-                written[name] += 1
-        if not written:
-            raise ValueError(f"no box in {tracks} covers {_MIN_SIDE} pixels of the frame; boxes must be in pixels")
-        for name in written:
-            Path(staging, name).rename(out / name)
-    return {
-        "camera": camera,
-        "tracklets": len(written),
-        "frames": written.total(),
-        "ignored": ignored,
-        "outside": outside,
-    }
+
+def import_tracks(
+    video: Path,
+    tracks: Path,
+    out: Path,
+    camera: str | None = None,
+    first_frame: int = 1,
+    selection: Selection | None = None,
+    columns: Sequence[str] | None = None,
+) -> Imported:
+    """Add each track to the tree at `out`, as `<video>-<digest>-<track>/<camera>/<digest>-<track>/<frame>.jpg`.
+
+    A track number is not an identity across videos, so each track's identity and folder get names of their own.
+    If anything fails, nothing is added.
+    """
+    boxes, skipped = read_tracks(tracks, first_frame, selection, columns)
+    longest = Counter(box.track for row in boxes.values() for box in row).most_common(1)[0]
+    if longest[1] > MAX_FRAMES:
+        raise ValueError(f"track {longest[0]} has {longest[1]:,} boxes, past the limit of {MAX_FRAMES:,}")
+    if all(min(box.width, box.height) <= 1 for row in boxes.values() for box in row):
+        raise ValueError(f"no box in {tracks} is larger than a pixel; boxes must be in pixels")
+    footage = ImageSequence(video, first_frame) if video.is_dir() or video.name == INFO else Video(video)
+    digest = footage.id[:8]
+    source = re.sub(r"[^\w-]+", "_", label(footage.stem))[:48] + "-" + digest
+    camera = source if camera is None else camera
+    _require_usable(out, camera, footage.path)
+
+    with staged(out, footage.id) as staging:
+        held = _tracklets(out)
+        for tracklet in held:
+            if (track := read_track(tracklet.folder)) and track.video_id == footage.id:
+                raise _already_held(out, tracklet)
+
+        def folder(track: int) -> Path:
+            return staging / f"{source}-{track:04d}" / camera / f"{digest}-{track:04d}"
+
+        cut: dict[int, list[Box]] = {}
+        with contextlib.closing(footage.frames(boxes)) as frames:
+            for index, pixels in tqdm(frames, "importing", len(boxes), unit="frame", leave=False, disable=None):
+                for box in boxes[index]:
+                    crop = _crop(pixels, box)
+                    if min(crop.shape[:2]) < _MIN_SIDE:
+                        skipped[_OUTSIDE] += 1
+                        continue
+                    if box.track not in cut:
+                        folder(box.track).mkdir(parents=True)
+                    write_jpeg(folder(box.track) / f"{box.frame:06d}.jpg", Image.fromarray(crop), quality=95)
+                    cut.setdefault(box.track, []).append(box)
+        if not cut:
+            raise ValueError(f"no box in {tracks} covers {_MIN_SIDE} pixels of the frame; are they this video's?")
+        for number, kept in cut.items():
+            rows = (
+                (b.frame, b.left, b.top, b.width, b.height, b.confidence, b.class_label, b.visibility) for b in kept
+            )
+            write_track(folder(number), Track(label(footage.name), footage.id, number, first_frame, footage.fps), rows)
+        _require_new_crops(out, held, _tracklets(staging))
+        if taken := [path.name for path in staging.iterdir() if (out / path.name).exists()]:
+            raise FileExistsError(f"{out} already has a folder {taken[0]}; remove it or choose another --out")
+    classes = sorted({box.class_label for kept in cut.values() for box in kept if box.kind})
+    return Imported(camera, len(cut), sum(map(len, cut.values())), classes, dict(skipped))

@@ -1,0 +1,41 @@
+"""Numbers in a tracker's table."""
+
+from __future__ import annotations
+
+import math
+import re
+from decimal import Decimal
+
+_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?")
+_ABSENT = ("", "nan", "none", "null", "na", "n/a", "<na>")
+_SPREADSHEET_DIGITS = 10**11  # from here a spreadsheet saves 7.34003E+18
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def is_absent(cell: str) -> bool:
+    return cell.lower() in _ABSENT
+
+
+def real(cell: str, role: str) -> float:
+    value = float(cell.replace(",", ".")) if is_number(cell) else math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"expected a number as the {role}, got {cell!r}")
+    return value
+
+
+def whole(cell: str, role: str) -> int:
+    """Exact, however long."""
+    if cell.isascii() and cell.isdecimal() and len(cell) < 100:
+        return int(cell)
+    value = Decimal(cell.replace(",", ".")) if is_number(cell) else None
+    if value is None or value != value.to_integral_value():
+        raise ValueError(f"expected a whole number as the {role}, got {cell!r}")
+    cut_short = abs(value) >= _SPREADSHEET_DIGITS and int(value.as_tuple().exponent) > 0
+    if cut_short or (abs(value) >= 2**53 and not cell.lstrip("+-").isdecimal()):
+        raise ValueError(
+            f"the {role} {cell} has been rounded, so different ones may look the same; save it as an integer"
+        )
+    return int(value)
