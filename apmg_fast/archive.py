@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from apmg_fast import __version__
-from apmg_fast.files import replacing
+from apmg_fast.files import interpreting, replacing
 
 VERSIONS = {"checkpoint": 2, "training state": 1, "embeddings": 2}
 _KEY = "apmg_fast"
@@ -65,16 +65,6 @@ def position(file: BinaryIO, name: str) -> int:
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
     return 8 + length + json.loads(file.read(length))[name]["data_offsets"][0]
-
-
-@contextlib.contextmanager
-def interpreting(path: Path) -> Iterator[None]:
-    """Whatever goes wrong while a file's contents are put to use is reported as that file's fault."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
-        raise ValueError(f"{path} is malformed: {reason}") from error
 
 
 def _header(path: Path, file: Any) -> dict[str, Any]:

@@ -55,6 +55,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+@contextlib.contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a file's contents are put to use is reported as that file's fault."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+        raise ValueError(f"{path} is malformed: {reason}") from error
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
@@ -101,7 +111,8 @@ def locked(lock: Path, busy: str) -> Iterator[None]:
         try:
             yield
         finally:
-            lock.unlink(missing_ok=True)
+            if not os.fstat(descriptor).st_size:  # or it is someone else's file of that name
+                lock.unlink(missing_ok=True)
             os.close(descriptor)
     finally:
         del _held[lock]

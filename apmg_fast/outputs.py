@@ -31,10 +31,10 @@ def claimed(path: Path, inputs: Iterable[Path] = (), overwrite: bool = False) ->
     """Keep the file `path` for this process while it computes the result. `inputs` are files or folders."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file")
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"{path} is not a regular file; name one")
     with locked(path.with_name(f".{path.name}.claimed"), f"another process is writing {path}"):
         if path.exists():
-            if not path.is_file():
-                raise FileExistsError(f"{path} is not a regular file; name one")
             _require_replaceable(path, inputs)
             if not overwrite:
                 raise FileExistsError(f"{path} exists; choose another name or add --overwrite")

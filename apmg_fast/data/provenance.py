@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from apmg_fast.data.records import Tracklet
 from apmg_fast.data.tables import to_csv
-from apmg_fast.files import read_json, writing
+from apmg_fast.files import interpreting, read_json, writing
 from apmg_fast.text import label
 
 TRACK_FILE, BOXES_FILE = "track.json", "boxes.csv"
@@ -42,13 +43,13 @@ def read_track(folder: str | Path) -> Track | None:
     record = read_json(Path(path)) if os.path.isfile(path) else None
     if not isinstance(record, dict) or "video_id" not in record:  # another program's file of that name
         return None
-    try:
+    with interpreting(Path(path)):
         track = Track(*(record[name] for name in Track._fields))
         if type(track.track) is not int or not 0 <= track.track <= MAX_TRACK:
             raise ValueError(f"its track is {track.track!r}")
+        if track.fps is not None and not 0 < track.fps < math.inf:
+            raise ValueError(f"its fps is {track.fps}")
         return track._replace(video=label(track.video), video_id=label(track.video_id))
-    except (KeyError, ValueError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from error
 
 
 def provenance(tracklet: Tracklet) -> dict[str, Any]:

@@ -84,9 +84,11 @@ class Site:
         """
         candidates: dict[str, set[str]] = {}
         for tracklet, content in contents.items():
-            for mark in shared_marks(tracklet, content, self._filmed_by):
-                cameras = set(self._filmed_by[mark])
-                candidates.setdefault(tracklet.camera or "", cameras).intersection_update(cameras)
+            name, filmers = tracklet.camera or "", set(map(self._filmed_by.get, content.marks))
+            for cameras in map(set, filter(None, filmers)):
+                is_news = name not in candidates or not candidates[name] <= cameras
+                if is_news and shared_marks(tracklet, content, self._filmed_by):  # which may have to decode a frame
+                    candidates[name] = candidates.get(name, cameras) & cameras
         if not candidates:
             return None
         own = {name: name if name in found or len(found) != 1 else min(found) for name, found in candidates.items()}

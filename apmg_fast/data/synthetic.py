@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from apmg_fast.data.images import write_jpeg
-from apmg_fast.files import locked
+from apmg_fast.data.staging import staged
 
 _WIDTH, _HEIGHT, _CAMERAS = 64, 128, 3
 
@@ -57,15 +56,12 @@ def _frame(seed: int, identity: int, camera: int, time: int) -> Image.Image:
 
 def write_synthetic(root: Path, train: int = 48, test: int = 24, frames: int = 12, seed: int = 0) -> None:
     """Write a labelled tree of `train` + `test` identities, each walking past three cameras."""
-    with locked(root / ".lock", f"another process is writing in {root}"):
-        if any(entry.name != ".lock" for entry in root.iterdir()):
+    with staged(root, "synthetic") as staging:
+        if any(root.glob("[!.]*")):
             raise FileExistsError(f"{root} is not empty; choose another --out")
-        with tempfile.TemporaryDirectory(dir=root, prefix=".") as staging:
-            for identity, camera in itertools.product(range(train + test), range(_CAMERAS)):
-                split = "train" if identity < train else "test"
-                folder = Path(staging, split, f"synthetic{identity:03d}", f"cam{camera + 1}", "t1")
-                folder.mkdir(parents=True)
-                for time in range(frames):
-                    write_jpeg(folder / f"{time + 1:04d}.jpg", _frame(seed, identity, camera, time), quality=90)
-            for folder in list(Path(staging).iterdir()):
-                folder.rename(root / folder.name)
+        for identity, camera in itertools.product(range(train + test), range(_CAMERAS)):
+            split = "train" if identity < train else "test"
+            folder = staging / split / f"synthetic{identity:03d}" / f"cam{camera + 1}" / "t1"
+            folder.mkdir(parents=True)
+            for time in range(frames):
+                write_jpeg(folder / f"{time + 1:04d}.jpg", _frame(seed, identity, camera, time), quality=90)

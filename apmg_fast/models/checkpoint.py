@@ -15,6 +15,7 @@ from torch import Tensor
 
 from apmg_fast import archive
 from apmg_fast.data.site import Site
+from apmg_fast.files import interpreting
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.factory import outline
 from apmg_fast.models.weights import require_sound, zeros
@@ -72,7 +73,7 @@ def _steps(header: Mapping[str, Any]) -> tuple[int, int] | None:
 def unfinished(path: Path) -> str | None:
     """A sentence, if the checkpoint was saved before the end of its run."""
     path = checkpoint_file(path)
-    with archive.opened(path, "checkpoint", "np") as (_, header), archive.interpreting(path):
+    with archive.opened(path, "checkpoint", "np") as (_, header), interpreting(path):
         steps = _steps(header)
     if steps is None:  # only the run's folder can tell
         stopped = path.name == FILE_NAME and path.with_name(STATE_NAME).exists()
@@ -83,7 +84,7 @@ def unfinished(path: Path) -> str | None:
 def load_checkpoint(path: Path, backend: str = "auto") -> Checkpoint:
     path = checkpoint_file(path)
     tensors, header = archive.read(path, "checkpoint")
-    with archive.interpreting(path):
+    with interpreting(path):
         name, config = header["model"], {**header["config"]}
         model = outline(name, "auto", **config)
         mean, std = (tuple(map(float, header[key])) for key in ("mean", "std"))
@@ -95,7 +96,7 @@ def load_checkpoint(path: Path, backend: str = "auto") -> Checkpoint:
     require_sound(path, tensors, saved_as_zero)
     if backend != "auto":  # apart from the above, because a backend that does not suit is no fault of the file
         model = outline(name, backend, **config)
-    with archive.interpreting(path):
+    with interpreting(path):
         model.load_state_dict({n: t.float() if t.is_floating_point() else t for n, t in tensors.items()}, assign=True)
     model.mean, model.std = mean, std
     return Checkpoint(model.eval(), site, settings, steps)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from apmg_fast import archive
 from apmg_fast.data.sketch import Sketch
+from apmg_fast.files import interpreting
 from apmg_fast.retrieval.vectors import fault, unsound
 from apmg_fast.text import label
 
@@ -71,7 +72,7 @@ class Embeddings:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._columns: dict[str, pa.ChunkedArray] = {}
-        with archive.opened(path, "embeddings", "np") as (file, header), archive.interpreting(path):
+        with archive.opened(path, "embeddings", "np") as (file, header), interpreting(path):
             self._file = path.open("rb")
             weakref.finalize(self, self._file.close)
             self._start, vectors = archive.position(self._file, "embeddings"), file.get_slice("embeddings")

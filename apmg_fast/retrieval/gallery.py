@@ -205,7 +205,8 @@ def embed_data(
         if problems := _embed(embedder, todo, journal):
             raise FrameError(
                 f"{problems[0]}. {out} was not written, because {len(problems)} tracklets have such a frame. The other "
-                "embeddings are kept: replace or delete the frames, and repeat the command"
+                "embeddings are kept: replace the frames, or delete them and any rows for them in a manifest, and "
+                "repeat the command"
             )
         if journal:
             blocks = itertools.chain(old.blocks() if old else (), journal.blocks(tags))

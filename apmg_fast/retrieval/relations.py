@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,7 @@ class Relations:
         self._groups = groups[0], np.concatenate(groups[1:])
         self._keys = self._codes("key", by_data_set=False)
         self._identities = self._codes("identity")
+        self._labelled = _joined(galleries, "identity").is_valid().to_numpy()
         self._cameras = self._codes("camera") if other_cameras else None
         self._repeated = self._repeats()
         self._keyless = not all(file.has_keys for file in files)
@@ -78,7 +80,7 @@ class Relations:
 
     def place(self, item: int) -> tuple[int, int]:
         """An item's gallery, and its row there."""
-        gallery = int(np.searchsorted(self.starts, item, side="right")) - 1
+        gallery = bisect.bisect_right(self.starts, item) - 1
         return gallery, item - self.starts[gallery]
 
     def _visible(self, query: int, items: NDArray[Any]) -> NDArray[np.bool_]:
@@ -104,17 +106,13 @@ class Relations:
         candidate has the query's."""
         code = self._identities[0][query]
         start, stop = self._sorted_identities.searchsorted([code, code + 1])
-        own = np.setdiff1d(self._by_identity[start:stop], np.array(self._found_itself.get(query, []), np.int64))
-        judged = self._visible(query, own).any()
-
-        def verdict(item: int) -> bool | None:
-            gallery, row = self.place(item)
-            if self._groups[1][item] != self._groups[0][query]:
-                return None
-            labelled = self.galleries[gallery].column("identity")[row].is_valid
-            return bool(self._identities[1][item] == code) if labelled else None
-
-        return [verdict(item) if judged else None for item in items.tolist()]
+        own = self._by_identity[start:stop]
+        if query in self._found_itself:
+            own = np.setdiff1d(own, self._found_itself[query])
+        if not self._visible(query, own).any():
+            return [None] * len(items)
+        comparable = self._labelled[items] & (self._groups[1][items] == self._groups[0][query])
+        return np.where(comparable, self._identities[1][items] == code, np.array(None)).tolist()
 
     def share_no_names(self) -> bool:
         """Whether both sides have labels, none of which can be compared."""

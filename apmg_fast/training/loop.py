@@ -29,7 +29,7 @@ from apmg_fast.data.records import Dataset
 from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
 from apmg_fast.errors import BackendError, DivergedError, StoppedError
-from apmg_fast.files import read_json, write_json
+from apmg_fast.files import interpreting, read_json, write_json
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, on_host, save_checkpoint
 from apmg_fast.models.config import APMGConfig
@@ -119,7 +119,7 @@ class Run:
         path = self.folder / run_folder.STATE
         tensors, header = archive.read(path, "training state")
         require_sound(path, under("objective", tensors))
-        with archive.interpreting(path):
+        with interpreting(path):
             self.learner.load_state(tensors, header["scaler"])
             self.progress = Progress(**header["progress"])
             if not 0 <= self.progress.step <= self.steps:
@@ -284,6 +284,7 @@ def train(job: Job, folder: Path, resume: bool = False, splits: Splits | None = 
             return run.finish()
         except FrameError as error:
             raise FrameError(
-                f"{error}. No step is lost: replace or delete the frame, and go on from step {run.progress.step} with "
-                "--resume. `apmg-fast data check` lists all such frames"
+                f"{error}. No step is lost: replace the frame, or delete it and any row for it in a manifest, "
+                f"and go on from step {run.progress.step} with --resume. "
+                "`apmg-fast data check` lists all such frames"
             ) from error

@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from apmg_fast import __version__, archive
-from apmg_fast.files import locked, read_json, write_json, write_text
+from apmg_fast import __version__
+from apmg_fast.files import interpreting, locked, read_json, write_json, write_text
 from apmg_fast.models.checkpoint import FILE_NAME, STATE_NAME, load_checkpoint
 from apmg_fast.training.inventory import Entry, digest, inventory, lost_frames
 from apmg_fast.training.settings import Execution, Job, make_job, read_config
@@ -72,7 +72,7 @@ def _lost_frames(folder: Path, record: Mapping[str, Any], splits: Splits) -> int
         return 0
     if not (path := folder / _INVENTORY).exists():
         raise ValueError("it has other frames")
-    with archive.interpreting(path):
+    with interpreting(path):
         before = [Entry(*entry) for entry in json.loads(path.read_bytes())]
     return lost_frames(before, splits)
 

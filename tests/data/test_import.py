@@ -14,9 +14,9 @@ from PIL import Image
 
 from apmg_fast.data import read_dataset
 from apmg_fast.data.cutting.importing import import_tracks
-from apmg_fast.data.cutting.staging import staged
 from apmg_fast.data.cutting.tracks import read_tracks
 from apmg_fast.data.provenance import provenance
+from apmg_fast.data.staging import staged
 from tests.harness.jobs import files_limited_to
 
 CLEAN = "1,7,11,21,10.5,20,1,-1,-1,-1\n2,7,-4,41,10,20,1,-1,-1,-1\n2,8,1,1,9,9,0,-1,-1,-1\n3,9,500,1,9,9,0.4,-1,-1,-1\n"

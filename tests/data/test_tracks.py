@@ -125,6 +125,8 @@ def test_a_filter_with_no_column_is_an_error(read, selection):
         (CLEAN + "0,7,1,1,9,9\n", "--first-frame 0"),
         ("1,-1,1,1,9,9,0.9\n", "run a tracker"),
         (CLEAN + "1,7,1,1,9,9\n", "already has a box in frame 1, on line 1"),
+        ("1;7;1,234;80;30;90\n", "1,234 may be thousands or a fraction"),
+        ("1,7.340032118441345024e+18,1,1,9,9\n", "has been rounded"),
         ("1,7.34003E+18,1,1,9,9\n", "7.34003E.18 has been rounded"),
         ("frame,id,x1,y1,x2,y2\n" + CLEAN, "line 2 has more cells than the header.*--columns"),
         ("frame,id,person_id,x,y,w,h\n1,1,1,1,1,9,9", r"2 \('id'\) and 3 \('person_id'\) could each be the track"),

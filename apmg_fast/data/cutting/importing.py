@@ -15,13 +15,13 @@ from tqdm import tqdm
 
 from apmg_fast.data.content import read_contents
 from apmg_fast.data.cutting.sequence import INFO, ImageSequence
-from apmg_fast.data.cutting.staging import staged
 from apmg_fast.data.cutting.tracks import Box, Selection, read_tracks
 from apmg_fast.data.cutting.video import Video
 from apmg_fast.data.images import write_jpeg
 from apmg_fast.data.listing import frame_folders
 from apmg_fast.data.provenance import Track, read_track, write_track
 from apmg_fast.data.records import MAX_FRAMES, SPLITS, Tracklet
+from apmg_fast.data.staging import staged
 from apmg_fast.text import label, printable
 
 _MIN_SIDE = 2

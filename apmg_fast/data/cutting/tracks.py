@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from apmg_fast.data.cutting import columns as naming
-from apmg_fast.data.cutting.cells import is_absent, is_number, real, whole
+from apmg_fast.data.cutting.cells import is_absent, is_number, real, require_no_thousands, whole
 from apmg_fast.data.cutting.columns import Columns
 from apmg_fast.data.cutting.mot import mot_columns
 from apmg_fast.data.listing import natural
 from apmg_fast.data.provenance import MAX_TRACK
 from apmg_fast.data.tables import read_rows
+from apmg_fast.files import interpreting
 
 _CLASSES_SHOWN = 20
 _NO_TRACK = -1
@@ -129,6 +130,9 @@ def _read_boxes(path: Path, names: Sequence[str] | None) -> list[Box]:
             boxes.append(_box(line, cells, columns))
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from error
+    used = [columns.frame, columns.x.first, columns.x.second, columns.y.first, columns.y.second]
+    with interpreting(path):
+        require_no_thousands({cells[column] for _, cells in rows for column in used})
     return boxes
 
 
@@ -173,7 +177,7 @@ def _select(path: Path, boxes: Sequence[Box], selection: Selection) -> tuple[lis
     skipped = Counter(filter(None, verdicts))
     if not kept:
         raise ValueError(f"{path} has no boxes to use" + "".join(f"; {n} {reason}" for reason, n in skipped.items()))
-    if not wanted and len({box.kind for box in kept if box.kind}) > 1:
+    if not wanted and len({box.kind[0] for box in kept if box.kind}) > 1:
         raise ValueError(
             f"{path} has several classes ({_listed(kept)}); pick the people's with --class. "
             "They are 0 for a COCO detector, and 1 in MOTChallenge"

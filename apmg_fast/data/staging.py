@@ -1,4 +1,4 @@
-"""Add an import's tracklets to a tree all together or not at all, beside other imports into the same tree."""
+"""Add tracklets to a tree all together or not at all, beside other imports into the same tree."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PREFIX, _READY = ".import-", ".ready"
 
 
 def _lock(staging: Path) -> contextlib.AbstractContextManager[None]:
-    return locked(staging.with_suffix(".lock"), f"another process is importing this video into {staging.parent}")
+    return locked(staging.with_suffix(".lock"), f"another process is adding the same tracklets to {staging.parent}")
 
 
 def _settle(staging: Path) -> None:
