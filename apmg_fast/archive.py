@@ -67,6 +67,13 @@ def position(file: BinaryIO, name: str) -> int:
     return 8 + length + json.loads(file.read(length))[name]["data_offsets"][0]
 
 
+@contextlib.contextmanager
+def _mapped(path: Path, framework: str) -> Iterator[Any]:
+    """By its descriptor, because safetensors takes no path that is not UTF-8."""
+    with path.open("rb") as raw, safe_open(f"/dev/fd/{raw.fileno()}", framework) as file:
+        yield file
+
+
 def _header(path: Path, file: Any) -> dict[str, Any]:
     with interpreting(path):
         header = {**json.loads((file.metadata() or {}).get(_KEY, "{}"))}
@@ -77,7 +84,7 @@ def _header(path: Path, file: Any) -> dict[str, Any]:
 
 def kind_of(path: Path) -> str | None:
     """What a file holds, if it is one of ours."""
-    with contextlib.suppress(SafetensorError, ValueError, OSError), safe_open(path, "np") as file:
+    with contextlib.suppress(SafetensorError, ValueError, OSError), _mapped(path, "np") as file:
         return _header(path, file).get("kind")
     return None
 
@@ -88,7 +95,7 @@ def opened(path: Path, kind: str, framework: str) -> Iterator[tuple[Any, dict[st
     if not path.is_file():
         raise FileNotFoundError(f"{kind} file {path} does not exist")
     try:
-        with safe_open(path, framework) as file:
+        with _mapped(path, framework) as file:
             header = _header(path, file)
             if header.get("kind") != kind:
                 held = f": it holds {header['kind']}" if "kind" in header else ""

@@ -68,9 +68,9 @@ def _as_command() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
     try:
         with _as_command():
+            options = build_parser().parse_args(arguments)
             return options.run(options) or 0
     except StoppedError as stop:
         _complain(stop)

@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -46,5 +47,7 @@ def each_tracklet(
     pool = ProcessPoolExecutor(count, initializer=_follow_parent)
     try:
         return list(tqdm(pool.map(function, tracklets, chunksize=chunk), **bar))
+    except BrokenProcessPool as error:
+        raise ChildProcessError(f"a process that was {title} frames was killed, perhaps for lack of memory") from error
     finally:
         pool.shutdown(cancel_futures=True)

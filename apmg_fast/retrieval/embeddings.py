@@ -59,6 +59,11 @@ class Source:
     split: int = 0
     sketch: Sketch = field(default_factory=dict)
 
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> Source:
+        sketch = {name: list(map(str, marks)) for name, marks in value["sketch"].items()}
+        return cls(os.fspath(value["data"]), int(value["split"]), sketch)
+
 
 def label_table(columns: Mapping[str, Any]) -> pa.Table:
     """All of SCHEMA's columns, of which those not given are empty."""
@@ -86,15 +91,14 @@ class Embeddings:
                 raise ValueError(f"it has {self._count:,} embeddings, but labels for {counts - {self._count}}")
 
     def _open(self, file: Any) -> set[int]:
-        sources = json.loads(file.get_tensor("sources").tobytes())
-        self.sources = [Source(os.fspath(s["data"]), int(s["split"]), {**s["sketch"]}) for s in sources]
+        self.sources = list(map(Source.from_json, json.loads(file.get_tensor("sources").tobytes())))
         self._table = pq.ParquetFile(pa.BufferReader(file.get_tensor("tracklets")), page_checksum_verification=True)
         if not np.isin(self.column("source").unique(), range(len(self.sources))).all():
             raise ValueError(f"its tracklets name other sources than its {len(self.sources)}")
         return {self._table.metadata.num_rows}
 
     def _open_version_1(self, header: Mapping[str, Any]) -> set[int]:
-        self.sources = [Source(os.fspath(header["origin"]["data"]), int(header["origin"]["split"]))]
+        self.sources = [Source.from_json({**header["origin"], "sketch": {}})]
         lists = {"name": header["names"], "identity": header["identities"], "camera": header["cameras"]}
         counts = set(map(len, lists.values()))
         if counts == {self._count}:

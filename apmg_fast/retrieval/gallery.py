@@ -24,6 +24,7 @@ from apmg_fast.data import Tracklet, read_dataset
 from apmg_fast.data.content import CHUNK, Content, read_content, read_contents, require_present
 from apmg_fast.data.images import FrameError, unreadable
 from apmg_fast.data.provenance import provenance
+from apmg_fast.data.reading.layouts import other_splits
 from apmg_fast.data.sketch import same_data, sketch
 from apmg_fast.data.workers import each_tracklet
 from apmg_fast.devices import pick_device
@@ -80,7 +81,8 @@ def _describe(embedder: Embedder, data: Path, part: str, split: int) -> tuple[li
     require_present(contents.items())
     require_present((t, row.beyond_key) for t, row in zip(tracklets, rows, strict=True) if row.beyond_key)
     # The other parts only help to tell which data set and cameras these are, and their first frames do for that.
-    contents |= read_contents([tracklet for tracklet in dataset.tracklets if tracklet not in contents], (0,))
+    others = [tracklet for tracklet in [*dataset.tracklets, *other_splits(data)] if tracklet not in contents]
+    contents |= read_contents(others, (0,))
     known = embedder.site.recognise(contents) or {}
     columns = {name: [row.provenance.get(name) for row in rows] for name in SCHEMA.names} | {
         "name": [tracklet.name for tracklet in tracklets],

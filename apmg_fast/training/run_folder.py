@@ -62,13 +62,13 @@ def _describe(job: Job) -> dict[str, Any]:
 
 
 def _lost_frames(folder: Path, record: Mapping[str, Any], splits: Splits) -> int:
-    if "training_set" in record:  # version 0.1.0 recorded counts, and its checkpoint one frame of each camera
-        if record["training_set"] != digest([(t.identity, t.camera, len(t)) for t in splits.train]):
+    if "inventory" not in record:  # version 0.1.0 recorded counts, and its checkpoint one frame of each camera
+        if record.get("training_set") != digest([(t.identity, t.camera, len(t)) for t in splits.train]):
             raise ValueError("it has other tracklets")
         if (folder / FILE_NAME).exists() and not load_checkpoint(folder).site.trained_on(splits.contents):
             raise ValueError("it has other frames")
         return 0
-    if record.get("inventory") == digest(inventory(splits)):
+    if record["inventory"] == digest(inventory(splits)):
         return 0
     if not (path := folder / _INVENTORY).exists():
         raise ValueError("it has other frames")
@@ -121,8 +121,9 @@ def claim(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def record(folder: Path, job: Job, splits: Splits) -> None:
-    """Record the run if it is new."""
-    if not (folder / RECORD).exists():
+    """Record the run if it is new, and its inventory if it has none."""
+    described = read_record(folder) or _describe(job)
+    if "inventory" not in described:
         entries = inventory(splits)
         write_text(folder / _INVENTORY, json.dumps(entries))
-        write_json(folder / RECORD, {**_describe(job), "inventory": digest(entries)})
+        write_json(folder / RECORD, {**described, "inventory": digest(entries)})

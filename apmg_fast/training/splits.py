@@ -56,9 +56,7 @@ def read_splits(job: Job) -> Splits:
         require_scorable(validation, job.scoring.exclude, job.scoring.rerank, contents)
     if training.score_test:
         if leaked := leaks(dataset, contents):
-            raise ValueError(
-                f"{leaked[0]}, so a score would be inflated; `apmg-fast data check` lists all such tracklets "
-                f"(at least {len(leaked)})"
-            )
+            advice = "delete one of each such pair" if dataset.unsplit else "`apmg-fast data check` lists them all"
+            raise ValueError(f"{leaked[0]}, so a score would be inflated. There are {len(leaked)} or more; {advice}")
         require_scorable(dataset, job.scoring.exclude, job.scoring.rerank, contents)
     return Splits(kept, validation, dataset if training.score_test else None, contents)

@@ -161,7 +161,7 @@ def test_image_sequences(tmp_path, person, cli, folder, pattern, first, given):
     root = write_sequence(tmp_path / "seq", [pattern.format(first + n) for n in range(4)], folder)
     cli("data", "import-tracks", root / given, person, "--out", tmp_path / "out")
     assert_the_person(tmp_path / "out")
-    assert provenance(read_dataset(tmp_path / "out").test[0])["fps"] == (None if given == "frames" else 12.5)
+    assert provenance(read_dataset(tmp_path / "out").test[0])["fps"] == 12.5
 
 
 @pytest.mark.parametrize("absent", [1, 3])

@@ -90,12 +90,13 @@ def test_names_count_only_within_a_data_set(data, strangers, either, search, cli
     )
 
 
-def test_parts_of_one_data_set_share_names_though_they_share_no_frames(data, tmp_path, embed, search):
+@pytest.mark.parametrize("whole", [True, False])
+def test_parts_of_one_data_set_share_names_though_they_share_no_frames(data, tmp_path, embed, search, whole):
     for tracklet in read_dataset(data).test:
         os.renames(
             tracklet.folder, tmp_path / "split" / ("query" if tracklet.camera == "cam1" else "gallery") / tracklet.name
         )
-    queries = embed(tmp_path / "split", "q", "--part", "query")
+    queries = embed(tmp_path / "split", "q", "--part", "query") if whole else embed(tmp_path / "split" / "query", "q")
     gallery = embed((tmp_path / "split").rename(tmp_path / "moved") / "gallery", "g")
     assert [[m["hit"] for m in matches].count(True) for matches in search(queries, gallery).values()] == [2] * 4
 
@@ -164,7 +165,7 @@ def test_a_checkpoint_confirms_no_name(trained):
 
 def test_names_that_are_not_text_reach_the_terminal_and_the_page_as_text(data, embed, tmp_path, cli):
     (data / "synthetic006").rename(data / os.fsdecode(b"\x1b[2J\xe9"))
-    file = embed(data.rename(tmp_path / os.fsdecode(b"caf\xe9")), "e")
+    file = embed(data.rename(tmp_path / os.fsdecode(b"caf\xe9")), os.fsdecode(b"\xe9"))
     shown = [cli("search", file, "--format", kind) for kind in ("table", "csv")]
     cli("search", file, "--report", tmp_path / "page.html", "--report-queries", 1)
     for text in [*shown, (tmp_path / "page.html").read_text("utf-8")]:

@@ -30,7 +30,7 @@ def require_no_thousands(cells: Collection[str]) -> None:
 
 def real(cell: str, role: str) -> float:
     value = float(cell.replace(",", ".")) if is_number(cell) else math.nan
-    if not math.isfinite(value):
+    if not abs(value) < 1e100:  # so that sums stay finite
         raise ValueError(f"expected a number as the {role}, got {cell!r}")
     return value
 

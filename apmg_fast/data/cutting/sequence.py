@@ -35,9 +35,9 @@ class ImageSequence:
 
     def __init__(self, path: Path, first_frame: int) -> None:
         path = path.resolve()
-        root = path.parent if path.is_file() or path.name == _USUAL_FOLDER else path
+        root = path.parent if path.is_file() or path.name == _read_info(path.parent / INFO)[0] else path
         inner, self.fps = _read_info(root / INFO)
-        self.path = root / inner if (root / inner).is_dir() and path.name != _USUAL_FOLDER else path
+        self.path = root / inner if (root / inner).is_dir() else path
         self.name = self.stem = root.name
         self._first_frame, self._images = first_frame, entries(self.path)[1] if self.path.is_dir() else []
         if not self._images:

@@ -10,7 +10,7 @@ from apmg_fast.data.listing import entries
 from apmg_fast.data.reading import duke, mars, two_cameras
 from apmg_fast.data.reading.manifest import read_manifest
 from apmg_fast.data.reading.tree import read_tree
-from apmg_fast.data.records import Dataset, identities
+from apmg_fast.data.records import SPLITS, Dataset, Tracklet, identities
 
 Reader = Callable[[Path, int], Dataset]
 
@@ -42,6 +42,17 @@ def _read_own_folder(folder: Path) -> Dataset:
         if identities(tree.tracklets):
             return tree.noting(f"Labels are from the folders. To use {manifest.name}, name it.")
     return read_manifest(manifest)
+
+
+def other_splits(path: Path) -> list[Tracklet]:
+    """If `path` is a split's folder, such as `query/`, the tracklets in the split folders beside it."""
+    path, found = path.resolve(), []
+    if path.is_dir() and path.name.lower() in SPLITS:
+        with contextlib.suppress(ValueError, OSError):  # they were not asked for, so their faults stop nothing
+            for name in entries(path.parent)[0]:
+                if name.lower() in SPLITS and name != path.name:
+                    found += read_tree(path.parent / name).tracklets
+    return found
 
 
 def read_dataset(path: Path | str, split: int = 0) -> Dataset:
