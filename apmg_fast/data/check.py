@@ -45,6 +45,7 @@ def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
     and one for each test tracklet with training frames under "leaks"."""
     tracklets = dataset.tracklets
     found = each_tracklet(_inspect, tracklets, "reading", chunk=4) if read_frames else []
+    contents = {tracklet: content for tracklet, (_, content) in zip(tracklets, found, strict=read_frames)}
     notes = list(dataset.notes)
     if dataset.layout == "mars":
         notes.append(f"Two of the identities are not people: {JUNK} is junk and {DISTRACTOR} the distractors.")
@@ -59,7 +60,5 @@ def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
         "published": PUBLISHED.get(dataset.layout),
         "notes": notes,
         "problems": [line for lines, _ in found for line in lines],
-        "leaks": leaks(dataset, {t: content for t, (_, content) in zip(tracklets, found, strict=True)})
-        if found
-        else [],
+        "leaks": leaks(dataset, contents) if read_frames else [],
     }

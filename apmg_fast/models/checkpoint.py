@@ -17,6 +17,7 @@ from apmg_fast import archive
 from apmg_fast.data.site import Site
 from apmg_fast.files import interpreting
 from apmg_fast.models.base import VideoModel
+from apmg_fast.models.config import model_config
 from apmg_fast.models.factory import outline
 from apmg_fast.models.weights import require_sound, zeros
 
@@ -85,8 +86,7 @@ def load_checkpoint(path: Path, backend: str = "auto") -> Checkpoint:
     path = checkpoint_file(path)
     tensors, header = archive.read(path, "checkpoint")
     with interpreting(path):
-        name, config = header["model"], {**header["config"]}
-        model = outline(name, "auto", **config)
+        config = model_config(header["model"], header["config"])
         mean, std = (tuple(map(float, header[key])) for key in ("mean", "std"))
         if len(mean) != 3 or len(std) != 3 or not math.isfinite(sum(mean + std)) or min(std) <= 0:
             raise ValueError(f"mean {mean} and std {std} do not normalise RGB")
@@ -94,8 +94,7 @@ def load_checkpoint(path: Path, backend: str = "auto") -> Checkpoint:
         settings, steps = {**header["settings"]}, _steps(header)
         saved_as_zero = set(header["zeros"]) if header["format_version"] > 1 else None
     require_sound(path, tensors, saved_as_zero)
-    if backend != "auto":  # apart from the above, because a backend that does not suit is no fault of the file
-        model = outline(name, backend, **config)
+    model = outline(header["model"], backend, **config.values())
     with interpreting(path):
         model.load_state_dict({n: t.float() if t.is_floating_point() else t for n, t in tensors.items()}, assign=True)
     model.mean, model.std = mean, std

@@ -34,7 +34,7 @@ class APMGConfig(ModelConfig):
     branch_layers: int = setting(1, "how many of the layers each granularity has to itself", low=1)
     pooling: str = setting("cosine", "how frames are pooled", choices=("cosine", "mean"))
     drop_path: float = setting(0.1, "stochastic depth of the last layer", low=0, high=0.9)
-    cameras: int = setting(0, "the number of camera embeddings", low=0)
+    cameras: int = setting(0, "the number of camera embeddings", low=0, high=10**6)
 
 
 @dataclass(frozen=True)

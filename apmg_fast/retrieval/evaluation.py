@@ -36,7 +36,7 @@ def probe(embedder: Embedder) -> int:
     vectors = embedder(torch.stack([noise, ramp]).to(embedder.device, torch.uint8)).cpu().numpy()
     for row in unsound(vectors):
         raise ValueError(f"the checkpoint's weights are broken: its embedding of a test pattern {fault(vectors[row])}")
-    if vectors.var(0).sum() < COLLAPSED**2:
+    if vectors.var(0).sum() < COLLAPSED:
         raise ValueError("the checkpoint's weights are zeroed or have collapsed: every picture gets the same embedding")
     return vectors.shape[1]
 
@@ -115,7 +115,7 @@ def evaluate_dataset(
     }
 
 
-def evaluate_checkpoint(checkpoint: Path, data: Path, **settings: Any) -> dict[str, Any]:
+def evaluate_checkpoint(checkpoint: Path | str, data: Path | str, **settings: Any) -> dict[str, Any]:
     """Score a checkpoint. `settings` are `load`'s and the fields of `Scoring`. Under torchrun, every rank calls it."""
     chosen = {name: settings.pop(name) for name in Scoring.names() if name in settings}
     embedder, scoring = load(checkpoint, **settings), Scoring.pick(chosen)
@@ -135,7 +135,7 @@ def evaluate_checkpoint(checkpoint: Path, data: Path, **settings: Any) -> dict[s
         )
     elif embedder.has_cameras:
         dataset = dataset.noting("This is not the training data, so every camera gets the neutral embedding.")
-    if note := unfinished(checkpoint):
+    if note := unfinished(Path(checkpoint)):
         dataset = dataset.noting(note)
     with ranks.joined(embedder.device):
         return evaluate_dataset(embedder, dataset, scoring, contents)

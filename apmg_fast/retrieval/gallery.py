@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -20,30 +19,26 @@ import pyarrow.compute as pc
 from tqdm import tqdm
 
 from apmg_fast import ranks
-from apmg_fast.data import Tracklet, read_dataset
-from apmg_fast.data.content import CHUNK, Content, read_content, read_contents, require_present
+from apmg_fast.data import Tracklet
 from apmg_fast.data.images import FrameError, unreadable
-from apmg_fast.data.provenance import provenance
-from apmg_fast.data.reading.layouts import other_splits
-from apmg_fast.data.sketch import same_data, sketch
-from apmg_fast.data.workers import each_tracklet
+from apmg_fast.data.sketch import same_data
 from apmg_fast.devices import pick_device
 from apmg_fast.models.checkpoint import checkpoint_file, fingerprint
 from apmg_fast.outputs import claimed, require_space
-from apmg_fast.retrieval.clips import beyond_key, embedded_frames
+from apmg_fast.retrieval.clips import embedded_frames
+from apmg_fast.retrieval.description import describe
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import (
     SCHEMA,
     Embeddings,
     Origin,
     Source,
-    label_table,
     read_embeddings,
     write_embeddings,
 )
 from apmg_fast.retrieval.evaluation import embed_tracklets, probe
 from apmg_fast.retrieval.journal import TAG, Journal
-from apmg_fast.retrieval.settings import Machine, Sampling
+from apmg_fast.retrieval.settings import Machine
 
 _log = logging.getLogger(__name__)
 
@@ -59,41 +54,6 @@ class Embedded(NamedTuple):
     resumed: int
     total: int
     width: int
-
-
-class _Row(NamedTuple):
-    content: Content
-    beyond_key: Content | None
-    provenance: dict[str, Any]
-
-
-def _row(tracklet: Tracklet, sampling: Sampling) -> _Row:
-    return _Row(read_content(tracklet), beyond_key(tracklet, sampling), provenance(tracklet))
-
-
-def _describe(embedder: Embedder, data: Path, part: str, split: int) -> tuple[list[Tracklet], pa.Table, Source]:
-    dataset = read_dataset(data, split)
-    tracklets = dataset.part(part)
-    if not tracklets:
-        raise ValueError(f"{data} has no {part} tracklets")
-    rows = each_tracklet(functools.partial(_row, sampling=embedder.sampling), tracklets, "indexing", CHUNK)
-    contents = {tracklet: row.content for tracklet, row in zip(tracklets, rows, strict=True)}
-    require_present(contents.items())
-    require_present((t, row.beyond_key) for t, row in zip(tracklets, rows, strict=True) if row.beyond_key)
-    # The other parts only help to tell which data set and cameras these are, and their first frames do for that.
-    others = [tracklet for tracklet in [*dataset.tracklets, *other_splits(data)] if tracklet not in contents]
-    contents |= read_contents(others, (0,))
-    known = embedder.site.recognise(contents) or {}
-    columns = {name: [row.provenance.get(name) for row in rows] for name in SCHEMA.names} | {
-        "name": [tracklet.name for tracklet in tracklets],
-        "identity": [tracklet.identity for tracklet in tracklets],
-        "camera": [tracklet.camera for tracklet in tracklets],
-        "frames": list(map(len, tracklets)),
-        "key": [row.content.key for row in rows],
-        "clip_key": [row.beyond_key and row.beyond_key.key for row in rows],
-        "model_camera": [known.get(tracklet.camera or "") for tracklet in tracklets],
-    }
-    return tracklets, label_table(columns), Source(str(data.resolve()), split, sketch(contents))
 
 
 def _load(checkpoint: Path, settings: Mapping[str, Any], old: Embeddings | None) -> tuple[Embedder, Origin]:
@@ -159,9 +119,9 @@ def _embed(embedder: Embedder, todo: Mapping[bytes, tuple[Tracklet, str | None]]
 
 
 def embed_data(
-    checkpoint: Path,
-    data: Path,
-    out: Path,
+    checkpoint: Path | str,
+    data: Path | str,
+    out: Path | str,
     *,
     part: str = "all",
     split: int = 0,
@@ -173,13 +133,14 @@ def embed_data(
 
     `settings` are `load`'s. Under torchrun, every rank must call it.
     """
+    checkpoint, data, out = Path(checkpoint), Path(data), Path(out)
     with ranks.joined(pick_device(Machine.pick(settings).device)), contextlib.ExitStack() as stack:
         if ranks.is_first():
             stack.enter_context(claimed(out, [checkpoint, checkpoint_file(checkpoint), data], overwrite or append))
         old = read_embeddings(out) if append and out.exists() else None
         embedder, origin = _load(checkpoint, settings, old)
         width = probe(embedder)
-        tracklets, table, source = _describe(embedder, data, part, split)
+        tracklets, table, source = describe(data, part, split, embedder.site, embedder.sampling)
         if old:
             is_new = pc.invert(pc.is_in(table["key"], old.column("key")))
             tracklets, table = list(itertools.compress(tracklets, is_new.to_pylist())), table.filter(is_new)

@@ -91,28 +91,28 @@ class Found(NamedTuple):
 
 
 def search_files(
-    queries: Path,
-    galleries: Sequence[Path] = (),
+    queries: Path | str,
+    galleries: Sequence[Path | str] = (),
     top: int = 10,
     other_cameras: bool = False,
     *,
-    report: Path | None = None,
+    report: Path | str | None = None,
     report_queries: int = 30,
-    checkpoint: Path | None = None,
+    checkpoint: Path | str | None = None,
     overwrite: bool = False,
 ) -> Found:
     """Search `galleries`, or else the queries themselves, and write a `report` of the first `report_queries`.
     It needs the `checkpoint` only if that has moved."""
-    opened = {path.resolve(): path for path in [queries, *galleries]}
-    files = {place: read_embeddings(path) for place, path in opened.items()}
-    asking = files[queries.resolve()]
-    searched = [files[place] for place in dict.fromkeys(path.resolve() for path in galleries or [queries])]
+    paths = [queries, *(galleries or [queries])]
+    places = [Path(path).resolve() for path in paths]
+    files = {place: read_embeddings(path) for place, path in dict(zip(places, paths, strict=True)).items()}
+    asking, searched = files[places[0]], [files[place] for place in dict.fromkeys(places[1:])]
     matches = search(asking, searched, top, other_cameras)
     if report is None:
         return Found(asking, searched, list(matches))
     if report_queries < 1:
         raise ValueError(f"a report needs at least 1 query, got {report_queries}")
-    checkpoint = checkpoint or Path(asking.origin.checkpoint)
+    report, checkpoint = Path(report), Path(checkpoint or asking.origin.checkpoint)
     data = [Path(source.data) for file in files.values() for source in file.sources]
     with claimed(report, [*files, checkpoint, *data], overwrite):
         from apmg_fast.retrieval.report import Report  # only this needs PyTorch

@@ -130,6 +130,7 @@ def test_a_filter_with_no_column_is_an_error(read, selection):
         ("1,7.34003E+18,1,1,9,9\n", "7.34003E.18 has been rounded"),
         ("frame,id,x1,y1,x2,y2\n" + CLEAN, "line 2 has more cells than the header.*--columns"),
         ("frame,id,person_id,x,y,w,h\n1,1,1,1,1,9,9", r"2 \('id'\) and 3 \('person_id'\) could each be the track"),
+        ("frame,id,x1,y1,x2,y2,x3,y3,x4,y4\n1,1,1,1,9,4,8,9,0,6", "column 7 is a third point"),
         ("frame,id,x,y,z,t\n1,1,1,1,9,9", "no left with width.*--columns"),
         ("time,id,x,y,w,h\n1,1,1,1,9,9", "known as the frame.*--columns"),
         ("Spur,Bild,links,oben,rechts,unten\n1,1,1,1,9,9", "known as the frame.*--columns"),

@@ -32,7 +32,10 @@ _NAMES = {
     "height": ("(bb|bbox|box|rect)(height|h)", "height|h"),
     "x": ("(bb|bbox|box|rect)x", "x"),
     "y": ("(bb|bbox|box|rect)y", "y"),
-    "confidence": ("conf|confidence|confidencescore", "(det|detection|track)?(score|conf|confidence|prob|probability)"),
+    "confidence": (
+        "conf|confidence|confidencescore",
+        "(det|detection|track|box)?(score|conf|confidence|prob|probability)|flag|consider|notignored",
+    ),
     "class": (f"(object|obj)?(class|cls|category){_NUMBERED}?", f"(object|obj)?(label|type|kind){_NUMBERED}?"),
     "class_name": ("(class|cls|category|label)name|classlabel", "label|name"),
     "visibility": ("vis|visibility|visibilityratio", "visible"),
@@ -111,6 +114,8 @@ def from_header(header: Sequence[str]) -> Columns:
             f"the columns {list(header)} have no {start} with {size}, {start} with {end}, or centre with {size}"
         )
 
+    if "x3" in names:
+        raise ValueError(f"column {names.index('x3') + 1} is a third point, so x1 and x2 are not a box's two sides")
     frame, track, (x, y) = required("frame"), required("track"), (axis(*roles) for roles in _AXES)
     classes = tuple(index for index in (find("class"), find("class_name")) if index is not None)
     return Columns(frame, track, x, y, find("confidence"), classes, find("visibility"))
