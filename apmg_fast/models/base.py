@@ -68,6 +68,8 @@ class VideoModel(nn.Module, abc.ABC):
                 f"video must be uint8 or normalised floats of shape (B, T, {', '.join(map(str, size))}), "
                 f"got {video.dtype} of shape {tuple(video.shape)}"
             )
+        if not video.shape[1]:
+            raise ValueError(f"video needs at least one frame in a clip, got shape {tuple(video.shape)}")
         return contextlib.nullcontext() if self.precision is None else torch.autocast(video.device.type, self.precision)
 
     def _normalised(self, video: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from apmg_fast import extras
 from apmg_fast.files import replacing
 from apmg_fast.models.checkpoint import fingerprint
 from apmg_fast.retrieval.embedder import Embedder, load
+from apmg_fast.retrieval.evaluation import probe
 
 # The distance between unit embeddings. It leaves room for a few near-ties that sort the other way.
 _TOLERANCE = 2e-3
@@ -40,6 +41,7 @@ def export_onnx(checkpoint: Path, out: Path, with_cameras: bool = False, **sampl
     """
     _, _, runtime = (extras.require(module, "onnx") for module in ("onnx", "onnxscript", "onnxruntime"))
     embedder = load(checkpoint, device="cpu", backend="torch", precision="fp32", **sampling)
+    probe(embedder)
     if with_cameras and not embedder.has_cameras:
         raise ValueError(f"{checkpoint} has no camera embeddings")
     example, batch = _inputs(embedder, 2, with_cameras), torch.export.Dim("batch")

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apmg_fast.data import Tracklet
+from apmg_fast.data.batches.loading import decode
+from apmg_fast.data.batches.sampling import IdentitySampler, evaluation_clips, even_frames, random_frames
 from apmg_fast.data.images import FrameError
-from apmg_fast.data.loading import decode
-from apmg_fast.data.sampling import IdentitySampler, evaluation_clips, even_frames, random_frames
-from apmg_fast.data.transforms import Normalise, flip_and_crop, frame_erasure, random_erasing
+from apmg_fast.data.transforms import flip_and_crop, frame_erasure, random_erasing
+from apmg_fast.ops.pixels import normalise
 
 
 @settings(max_examples=60)
@@ -57,7 +58,7 @@ def test_r3_a_bad_frame_is_named_without_a_traceback(tmp_path, workers):
 
 def test_normalise():
     frames = torch.tensor([0, 51, 255], dtype=torch.uint8).view(1, 1, 1, 1, 3)
-    video = Normalise((0.5, 0.1, 0.0), (0.5, 0.2, 2.0))(frames)
+    video = normalise(frames.movedim(-1, 2), ((0.5, 0.1, 0.0), (0.5, 0.2, 2.0)))
     torch.testing.assert_close(video, torch.tensor([-1, 0.5, 0.5]).view(1, 1, 3, 1, 1))
 
 
@@ -86,3 +87,18 @@ def test_random_erasing():
     assert out is video
     area = erased.float().mean((2, 3))
     assert torch.equal(out.any(2), erased) and 0.01 < area.min() < 0.05 and 0.28 < area.max() < 0.36
+
+
+@pytest.mark.parametrize("erase", [frame_erasure, random_erasing])
+def test_erasing_uint8_frames_equals_erasing_normalised_ones(erase):
+    statistics = (0.485, 0.456, 0.406), (0.1, 0.09, 0.08)
+    pixels = torch.randint(256, (6, 4, 24, 20, 3), dtype=torch.uint8).movedim(-1, 2)
+    torch.manual_seed(1)
+    wanted, wanted_mask = erase(normalise(pixels, statistics))
+    torch.manual_seed(1)
+    got, mask = erase(pixels, normalisation=statistics)
+    assert torch.equal(mask, wanted_mask) and mask.any() and not torch.equal(got, pixels)
+    torch.testing.assert_close(normalise(got, statistics), wanted, rtol=0, atol=0.5 / 255 / 0.08)
+    noisy, mask = erase(pixels, fill="noise", normalisation=statistics)
+    noise = normalise(noisy, statistics).movedim(2, -1)[mask]
+    assert noise.mean(0).abs().max() < 0.15 and (noise.std(0) - 1).abs().max() < 0.15

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import subprocess
+import sys
 import unicodedata
 from contextlib import contextmanager
 
@@ -27,7 +29,7 @@ def summary(dataset):
     ]
 
 
-def test_r1_order_is_numeric_whatever_the_listing(tmp_path, monkeypatch):
+def test_order_is_numeric_whatever_the_listing(tmp_path, monkeypatch):
     touch(tmp_path, *(f"{person}/c/t/{frame}.jpg" for person in (1, 2, 10) for frame in (1, 2, 10)))
     wanted, scandir = summary(read_dataset(tmp_path)), os.scandir
 
@@ -46,7 +48,7 @@ def test_r1_order_is_numeric_whatever_the_listing(tmp_path, monkeypatch):
     ]
 
 
-def test_r3_data_check_lists_every_bad_frame(tmp_path, cli):
+def test_data_check_lists_every_bad_frame(tmp_path, cli):
     touch(tmp_path, *(f"a/c/t/{n}.jpg" for n in range(4)))
     (tmp_path / "a/c/t/1.jpg").write_bytes(b"")
     Image.effect_noise((64, 128), 50).save(cut := tmp_path / "a/c/t/2.jpg")
@@ -60,18 +62,32 @@ def test_r3_data_check_lists_every_bad_frame(tmp_path, cli):
         assert text in problem
 
 
-def test_r4_clutter_is_ignored(tmp_path):
+def test_clutter_is_ignored(tmp_path):
     touch(tmp_path, "Train/a/c/t/1.JPG", "Train/a/c/t/._1.jpg", "Train/a/c/t/Thumbs.db", "Train/a/.DS_Store")
     touch(tmp_path, "__MACOSX/Train/a/c/t/1.jpg", "preview.png")
     assert [t.frames for t in read_dataset(tmp_path).train] == [["1.JPG"]]
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "P", "I;16", "CMYK"])
-def test_r4_image_modes(tmp_path, mode):
+def test_image_modes(tmp_path, mode):
     grey = np.tile(np.array([0, 51, 204, 255], np.uint8), (8, 1))
     image = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
     image.save(path := tmp_path / ("x.tiff" if mode == "CMYK" else "x.png"))
     assert np.array_equal(read_frame(path, 8, 4), np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize(
+    "pixels", [np.float32([[0, 0.8]]), np.float32([[0, 204]]), np.int32([[0, 204]]), np.uint16([[0, 204]])]
+)
+def test_an_image_with_no_known_white_is_listed_and_not_read_as_black(tmp_path, cli, pixels):
+    Image.fromarray(pixels).save(tmp_path / "x.tiff")
+    (problem,) = json.loads(cli("data", "check", tmp_path, "--json", status=1))["problems"]
+    assert "x.tiff" in problem and "save it in 8" in problem
+
+
+def test_a_16_bit_pgm_is_read(tmp_path):
+    (tmp_path / "x.pgm").write_bytes(b"P5 2 1 4095 " + np.array([0, 4095], ">u2").tobytes())
+    assert read_frame(tmp_path / "x.pgm", 1, 2)[0, :, 0].tolist() == [0, 255]
 
 
 def test_exif_rotation_is_applied(tmp_path):
@@ -87,12 +103,35 @@ def test_an_oversized_image_is_refused(tmp_path):
         read_frame(tmp_path / "x.png", 8, 4)
 
 
-def test_r5_identities_are_text(tmp_path):
+def test_identities_are_text(tmp_path):
     names = ["7", "007", "122", "bob", "José"]
     touch(tmp_path, *(f"{name}/c/t/1.jpg" for name in names), unicodedata.normalize("NFD", "José/d/t/1.jpg"))
     (tmp_path / "m.csv").write_text("path,identity\n" + "".join(f"{n}/c/t/1.jpg,{n}\n" for n in names), "utf-8")
     for path in (tmp_path, tmp_path / "m.csv"):
         assert {t.identity for t in read_dataset(path).test} == set(names)
+
+
+def test_names_are_shown_as_text(tmp_path, cli):
+    touch(tmp_path, "\x1b[2Jx/c/t/1.jpg", os.fsdecode(b"Jos\xe9/c/t/1.jpg"))
+    (tmp_path / "\x1b[2Jx/c/t/2\x9b\u202e.jpg").touch()
+    listed, checked = cli("data", "list", tmp_path), cli("data", "check", tmp_path, status=1)
+    assert r'"\x1b[2Jx/c/t"' in listed and r'"Jos\xe9"' in listed and r"\x1b[2Jx/c/t/2\x9b\u202e.jpg" in checked
+    assert r"\x1b]0;\xff" in cli("data", "list", tmp_path / os.fsdecode(b"\x1b]0;\xff"), status=1)
+
+
+def test_the_checks_workers_end_with_it(tmp_path):
+    touch(tmp_path, *(f"{n}/c/t/1.jpg" for n in range(8)))
+    code = """
+import os, signal, sys, time
+from apmg_fast.data import check, read_dataset, workers
+def slow(paths):
+    os.kill(parent, signal.SIGKILL)
+    time.sleep(60)
+parent, check.unreadable, workers.cores = os.getpid(), slow, lambda: 2
+check.check_dataset(read_dataset(sys.argv[1]))
+"""
+    # The workers share the pipe, so it closes only when the last of them has ended.
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, timeout=30).returncode == -9
 
 
 def test_unlabelled_trees(tmp_path):

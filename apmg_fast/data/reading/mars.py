@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from apmg_fast.data.matlab import read_matrix
+from apmg_fast.data.reading.matlab import read_matrix
 from apmg_fast.data.records import Dataset, Protocol, Tracklet
 
 JUNK, DISTRACTOR = "-1", "0"
@@ -41,4 +41,5 @@ def read(root: Path, split: int) -> Dataset:
         Protocol("official", "trapezoid", junk),
         Protocol("without-queries", "step", junk.union(queries)),
     )
-    return Dataset("mars", root, train, test, queries, tuple(range(len(test))), protocols)
+    gallery = tuple(range(len(test)))
+    return Dataset("mars", root, train, test, queries, gallery, protocols, not_people=frozenset((JUNK, DISTRACTOR)))
