@@ -5,6 +5,7 @@ result. Under TRITON_INTERPRET=1 it tries two tiles on a tiny input, which check
 """
 
 import contextlib
+import inspect
 import itertools
 import json
 import sys
@@ -21,7 +22,7 @@ from apmg_kernels.launch import FLOAT, HALF, Tiles
 from bench.compiling import compile_instead_of_launching, compilers, describe, has_halves
 
 INTERPRETED = triton.knobs.runtime.interpret
-TRIES = 2 if INTERPRETED else 28
+TRIES = 2 if INTERPRETED else 20
 SMALL = {"height": 16, "length": 17, "hidden": 16, "heads": 1}
 
 
@@ -106,10 +107,12 @@ def main(out):
             binaries = list(pool.map(compiled, *zip(*tries, strict=True)))
     for (name, half), arguments in recorded.items():
         getattr(apmg_kernels, name)(*arguments)
-        # Its last argument holds partial sums, whose rows depend on the tiles.
-        compared = arguments[:-1] if name == "gelu_gradient" else arguments
-        wanted = [a.detach().float().nan_to_num() if torch.is_tensor(a) else None for a in compared]
-        wanted += [None] * (len(arguments) - len(wanted))
+        named = inspect.signature(getattr(apmg_kernels, name)).bind(*arguments).arguments
+        # Which rows each of the `shares` sums depends on the tiles.
+        wanted = [
+            value.detach().float().nan_to_num() if torch.is_tensor(value) and argument != "shares" else None
+            for argument, value in named.items()
+        ]
         for (key, tiles), binary in zip(tries, binaries, strict=True):
             if key == (name, half) and binary:
                 result = "a hazard" if binary["hazards"] else timed(name, arguments, tiles, wanted)

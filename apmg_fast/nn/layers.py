@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from apmg_fast.nn.plain import alteration, block_refusal, drop_probability, is_standard
 from apmg_fast.ops.add_norm import Branch, add_norm
 from apmg_fast.ops.arguments import require_choice, without_autocast
+from apmg_fast.ops.choice import is_exporting
 from apmg_fast.ops.linear import Weight, linear
 from apmg_fast.ops.mlp import mlp
 from apmg_fast.ops.packed_attention import packed_attention
@@ -126,7 +127,7 @@ class FastBlocks(nn.Sequential):
         dtype = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
         )
-        fast = self.backend != "reference" and dtype in HALVES and not torch.compiler.is_exporting()
+        fast = self.backend != "reference" and dtype in HALVES and not is_exporting()
         checkpointing = checkpointing and torch.is_grad_enabled()
         run: list[Any] = []
         for block in self:

@@ -39,6 +39,7 @@ def _is_alive(device: torch.device) -> bool:
 
 
 def _measure(call: Signature, faults: dict[str, str]) -> Verdict:
+    torch.autograd.set_multithreading_enabled(False)  # the GPU's own autograd thread may be the one that waits for this
     trial = Trial(call)
     wanted, passed = trial.results("torch"), ["torch"]
     for variant in candidates(call):
@@ -94,13 +95,19 @@ def _resolve(requested: str, name: str, sizes: tuple[Any, ...], *rest: Any) -> s
     return _automatic(call) if requested == "auto" else _named(requested, call)
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked directly, PyTorch 2.11's compiler always says yes."""
+    return torch.compiler.is_exporting()
+
+
 def choose(op: Op, requested: str, sizes: Any, dtype: torch.dtype, *tensors: Tensor | None) -> str:
     """The variant that `op.run` should get for these arguments."""
     require_choice("backend", requested, backends.BACKENDS)
     present = [tensor for tensor in tensors if tensor is not None]
     device = present[0].device
     # An exported program holds only PyTorch's own operators, so that it loads anywhere.
-    if requested == "auto" and (device.type not in CANDIDATES or torch.compiler.is_exporting()):
+    if requested == "auto" and (device.type not in CANDIDATES or is_exporting()):
         return "torch"
     if requested in ("reference", "torch"):
         return requested

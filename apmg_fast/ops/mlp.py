@@ -38,9 +38,9 @@ def _gelu_backward(hidden: Tensor, grad_out: Tensor, down: Tensor, variant: str)
         torch.ops.aten.gelu_backward(grad_hidden, hidden, grad_input=grad_hidden)
         return F.gelu(hidden), grad_hidden, column_sums(grad_hidden, torch.float32)
     active, grad_hidden, grad_bias = _gradients(hidden)
-    sums = grad_bias.new_zeros((hidden.shape[0] + 63) // 64, hidden.shape[1])
-    kernels(variant).gelu_gradient(*map(dense, (grad_out, down, hidden)), active, grad_hidden, sums)
-    return active, grad_hidden, torch.sum(sums, 0, out=grad_bias)
+    shares = grad_bias.new_zeros((hidden.shape[0] + 63) // 64, hidden.shape[1])
+    kernels(variant).gelu_gradient(*map(dense, (grad_out, down, hidden)), active, grad_hidden, shares)
+    return active, grad_hidden, torch.sum(shares, 0, out=grad_bias)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -25,14 +25,14 @@ def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _finish(
-    total: tl.tensor, bias: tl.tensor, hidden: tl.tensor, active: tl.tensor, grad_hidden: tl.tensor, sums: tl.tensor,
+    total: tl.tensor, bias: tl.tensor, hidden: tl.tensor, active: tl.tensor, grad_hidden: tl.tensor, shares: tl.tensor,
     top: tl.tensor, left: tl.tensor, HIDDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = total.shape[1] // 2
     if HALF >= _STRIP:
         first, second = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
-        _finish(first, bias, hidden, active, grad_hidden, sums, top, left, HIDDEN)
-        _finish(second, bias, hidden, active, grad_hidden, sums, top, left + HALF, HIDDEN)
+        _finish(first, bias, hidden, active, grad_hidden, shares, top, left, HIDDEN)
+        _finish(second, bias, hidden, active, grad_hidden, shares, top, left + HALF, HIDDEN)
     else:
         column = left + tl.arange(0, _STRIP)
         if grad_hidden is None:
@@ -48,13 +48,13 @@ def _finish(
         if grad_hidden is not None:
             grad = total * slope
             grad_hidden.store([top, left], grad.to(active.dtype))
-            tl.store(sums + column, tl.sum(grad, axis=0), mask=column < HIDDEN)
+            tl.store(shares + column, tl.sum(grad, axis=0), mask=column < HIDDEN)
 
 
 @triton.jit
 def gelu_product_kernel(
     bias: tl.tensor,
-    sums: tl.tensor,
+    shares: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     hidden: tl.tensor,
@@ -73,13 +73,13 @@ def gelu_product_kernel(
     for start in range(0, WIDTH, BLOCK_C):
         right = tl.trans(weight.load([left, start])) if grad_hidden is None else weight.load([start, left])
         total = tl.dot(x.load([band * BLOCK_R, start]), right, total)
-    if sums is not None:
-        sums += band.to(tl.int64) * HIDDEN
-    _finish(total, bias, hidden, active, grad_hidden, sums, band * BLOCK_R, left, HIDDEN)
+    if shares is not None:
+        shares += band.to(tl.int64) * HIDDEN
+    _finish(total, bias, hidden, active, grad_hidden, shares, band * BLOCK_R, left, HIDDEN)
 
 
 def _launch(
-    name: str, tiling: int, bias: Tensor | None, sums: Tensor | None, x: Tensor, weight: Tensor,
+    name: str, tiling: int, bias: Tensor | None, shares: Tensor | None, x: Tensor, weight: Tensor,
     hidden: Tensor | None, active: Tensor, grad_hidden: Tensor | None,
 ) -> None:  # fmt: skip
     tile, (rows, units) = tiles(name, x.dtype, tiling), active.shape
@@ -93,7 +93,7 @@ def _launch(
         TensorDescriptor.from_tensor(weight, weight_tile),
     )
     launch(
-        gelu_product_kernel, (steps(rows, tile.outer) * steps(units, tile.across),), bias, sums, *operands, *strips,
+        gelu_product_kernel, (steps(rows, tile.outer) * steps(units, tile.across),), bias, shares, *operands, *strips,
         HIDDEN=units, WIDTH=x.shape[1], BLOCK_R=tile.outer, BLOCK_H=tile.across, BLOCK_C=tile.inner,
         # With two programs on a multiprocessor, one's GELU runs during the other's products.
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=128 if tile.outer * tile.across <= 2048 * tile.warps else None,
@@ -107,7 +107,13 @@ def linear_gelu(
 
 
 def gelu_gradient(
-    grad_out: Tensor, weight: Tensor, hidden: Tensor, active: Tensor, grad_hidden: Tensor, sums: Tensor, tiling: int = 0
+    grad_out: Tensor,
+    weight: Tensor,
+    hidden: Tensor,
+    active: Tensor,
+    grad_hidden: Tensor,
+    shares: Tensor,
+    tiling: int = 0,
 ) -> None:
-    """`sums` has a row for every 64 of `hidden`, and is zeroed: each band of rows adds up its gradient in one."""
-    _launch("gelu_gradient", tiling, None, sums, grad_out, weight, hidden, active, grad_hidden)
+    """`shares` has a row for every 64 of `hidden`, and is zeroed: each band of rows sums its gradient in one."""
+    _launch("gelu_gradient", tiling, None, shares, grad_out, weight, hidden, active, grad_hidden)

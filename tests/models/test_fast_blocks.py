@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from timm.models.vision_transformer import Block
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from apmg_fast import nn
 from tests.harness.alterations import ALTERATIONS, perturbed, results
@@ -92,11 +93,12 @@ def test_checkpointing_and_repeats_change_no_bit(backend):
 
 @layer_backends
 def test_compiles_to_one_graph(backend):
-    fast, x = nn.FastBlocks(*blocks(), backend=backend), torch.randn(2, 17, 64, device=DEVICE)
+    fast, x = nn.FastBlocks(*blocks(drop_path=0.5), backend=backend), torch.randn(4, 17, 64, device=DEVICE)
     torch.compiler.reset()
-    with torch.autocast(DEVICE, torch.bfloat16):
-        wanted = results(fast, x)
-        got = results(torch.compile(fast, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager"), x)
+    counter = CompileCounterWithBackend("inductor" if DEVICE == "cuda" else "aot_eager")
+    with torch.autocast(DEVICE, torch.bfloat16), torch._inductor.config.patch(fallback_random=True):
+        wanted, got = results(fast, x), results(torch.compile(fast, fullgraph=True, backend=counter), x)
+    assert "apmg_fast.mlp" in counter.graphs[0].code
     assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(got, wanted, strict=True))
 
 

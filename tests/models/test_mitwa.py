@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apmg_fast import create_model, ops
-from apmg_fast.reference.mitwa import aggregate
 from apmg_fast.training.ablations import ABLATIONS
 from tests.harness.jobs import SMALL_MODELS, small_job
 
@@ -31,8 +30,15 @@ def test_a_worked_example(form):
     as_printed = ops.mitwa_weights(activations, erased, parts=2, normalise="parts", backend=form)
     torch.testing.assert_close(as_printed[0], torch.tensor([[0.5, 0.5], [top / (top + 0.05), 0.05 / (top + 0.05)]]))
 
-    whole, parts = torch.tensor([[[2.0], [4.0]]]), torch.tensor([[[[1.0], [21.0]], [[0.0], [42.0]]]])
-    torch.testing.assert_close(aggregate(whole, parts, weights), torch.tensor([[3, 1 / (1 + top), 22]]))
+
+def test_frames_are_pooled_as_in_equations_4_and_5(monkeypatch):
+    model = create_model("mitwa_resnet18", False, **SMALL_MODELS["mitwa_resnet18"] | {"part_count": 2, "part_width": 1})
+    features, top = torch.tensor([[[2.0, 1, 21], [4, 0, 42]]]), 1.07
+    weights = torch.tensor([[[1 / (1 + top), 1 / 1.05], [top / (1 + top), 0.05 / 1.05]]])
+    monkeypatch.setattr(model, "channels", 1)
+    monkeypatch.setattr(model, "_frame_features", lambda video: (features, None))
+    monkeypatch.setattr(model, "_weights", lambda activations, erased: weights)
+    torch.testing.assert_close(model(torch.zeros(1, 2, 3, 64, 32)), torch.tensor([[3, 1 / (1 + top), 22]]))
 
 
 @settings(max_examples=40)

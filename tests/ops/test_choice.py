@@ -3,6 +3,7 @@
 import itertools
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -35,9 +36,13 @@ class Planted:
         out.copy_(ops.temporal_cosine_pool(x, backend="reference"))
 
     def cosine_pool_gradient(self, x, logits, grad_out, grad_x, min_norm):
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            grad_x.copy_(torch.autograd.grad(ops.temporal_cosine_pool(x, backend="reference"), x, grad_out)[0])
+        def gradient():
+            torch.autograd.set_multithreading_enabled(False)
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(ops.temporal_cosine_pool(leaf, backend="reference"), leaf, grad_out)[0]
+
+        with ThreadPoolExecutor(1) as thread:  # autograd is off inside an operator
+            grad_x.copy_(thread.submit(gradient).result())
         self.afterwards(grad_x)
 
     def afterwards(self, grad_x):
