@@ -24,6 +24,7 @@ lint: $(VENV)/.developer
 bench: $(VENV)/.developer
 	mkdir -p build
 	$(BIN)/python -m pytest -q bench --benchmark-json=build/bench-raw.json $(ARGS)
+	rm -f build/bench.json
 	$(BIN)/python -m bench.results build/bench.json build/bench-raw.json
 	$(BIN)/python -m bench.report build/bench.json build/bench.svg
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bench import report
-from bench.measure import DEVICE, Measure
+from bench.measure import CLIPS, ON_GPU, Measure
 
 ROWS = pytest.StashKey()
 
@@ -17,7 +17,7 @@ def smoke(request):
     return request.config.getoption("--smoke")
 
 
-@pytest.fixture(params=[8, 32] if DEVICE.type == "cuda" else [8], ids="{}clips".format)
+@pytest.fixture(params=[CLIPS, 32] if ON_GPU else [CLIPS], ids="{}clips".format)
 def clips(request):
     return request.param
 

@@ -17,9 +17,9 @@ from pathlib import Path
 import torch
 
 from bench import report, results
+from bench.measure import CLIPS, ON_GPU
 from bench.steps import ROOT, Step, Steps
 
-ON_GPU = torch.cuda.is_available()
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
 TESTS = [
@@ -69,19 +69,9 @@ def right(steps, scratch):
     steps.run(
         Step("tests", [*PYTEST, "-n", "12", "--dist", "worksteal", *TESTS, "-m", "not large"], 280, FEW_COMPILERS)
     )
-    sanitized = [
-        *PYTEST,
-        "tests/ops/test_accuracy.py",
-        "tests/models/test_fast_blocks.py",
-        "-m",
-        "sanitized",
-        "-k",
-        "not torch",
-    ]
-    checks = [
-        Step(tool, ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex=({OUR_KERNELS})", *sanitized], 120, UNCACHED)
-        for tool in ("memcheck", "racecheck")
-    ]  # fmt: skip
+    sanitized = [*PYTEST, *TESTS, "-m", "sanitized", "-k", "not torch"]
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--kernel-name", f"regex=({OUR_KERNELS})", "--tool"]
+    checks = [Step(tool, [*sanitizer, tool, *sanitized], 120, UNCACHED) for tool in ("memcheck", "racecheck")]
     steps.together([*checks, Step("large-tests", [*PYTEST, *TESTS, "-m", "large"], 120)], 3)
 
 
@@ -94,8 +84,8 @@ def model(steps, scratch):
             warming(test, f"{kind} and 8clips", variant) for kind in ("training", "embedding") for variant in variants
         ]
         steps.together([*warm, *(warming(test, other, variants[0]) for other in ("32clips", "1clips"))], 8)
-    steps.run(timed("model", scratch, test, "-k", "8clips"))
-    steps.run(timed("other-models", scratch, test, "bench/test_pipeline.py::test_trainer", "-k", "not 8clips"))
+    steps.run(timed("model", scratch, test, "-k", f"{CLIPS}clips"))
+    steps.run(timed("other-models", scratch, test, "bench/test_pipeline.py::test_trainer", "-k", f"not {CLIPS}clips"))
 
 
 def ops(steps, scratch):
@@ -120,7 +110,7 @@ def sweep(steps, scratch):
 
 
 STAGES = {stage.__name__: stage for stage in (right, model, ops, sweep)}
-MAIN_CASES = {"model": "APMG training step, 8 clips", "ops": "MG head, forward + backward, 8 clips"}
+MAIN_CASES = {"model": f"APMG training step, {CLIPS} clips", "ops": f"MG head, forward + backward, {CLIPS} clips"}
 
 
 class Record:
@@ -140,12 +130,13 @@ class Record:
             self.benchmarks = results.condense(sorted(self.scratch.glob("*.bench")))
             self.tiles = report.best_tiles(results.read(self.scratch / "sweep.json"))
             stages = {step["stage"] for step in self.steps}
+            kept = [old for old in self.earlier.get("steps", []) if old["stage"] not in stages]
             record = self.header | {
-                "steps": [step for step in [*(old for old in self.earlier.get("steps", []) if old["stage"] not in stages), *self.steps] if step["needed"]],
+                "steps": [step for step in kept + self.steps if step["needed"]],
                 "benchmarks": results.merged(self.earlier.get("benchmarks", []), self.benchmarks),
                 "verdicts": self._verdicts() or self.earlier.get("verdicts", []),
                 "tiles": self.tiles or self.earlier.get("tiles", []),
-            }  # fmt: skip
+            }
             for path in self.paths:
                 results.write(path, record)
             with tarfile.open(self.archive, "w:gz") as archive:

@@ -6,10 +6,15 @@ import time
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from apmg_fast.devices import pick_dtype
 from apmg_fast.ops import backends
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
+# As the trainer chooses. A CPU without bf16 is several times slower, so it gets a quarter of the paper's batch.
+DTYPE = pick_dtype("auto", DEVICE, training=True)
+PRECISION = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[DTYPE]
+CLIPS = 2 if torch.float32 == DTYPE else 8
 KERNELS = [name for name in backends.KERNEL_MODULES if ON_GPU and not backends.device_refusal(name, DEVICE)]
 # A timed call on a GPU is this many, each on its own input, so that the 50 MB cache is cold and the wait is shared.
 ROTATION = 8

@@ -28,10 +28,16 @@ def merged(old, new):
 
 def header():
     from apmg_fast.ops.diagnosis import machine
+    from bench.measure import PRECISION
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "unknown")
-    return {"date": datetime.date.today().isoformat(), "cpu": cpu, "cores": len(os.sched_getaffinity(0)), **machine()}
+    return {
+        "date": datetime.date.today().isoformat(),
+        "cpu": cpu,
+        "cores": len(os.sched_getaffinity(0)),
+        **machine(),
+    } | {"precision": PRECISION}
 
 
 def read(path):

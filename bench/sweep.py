@@ -120,8 +120,8 @@ def main(out):
                 outcome = {"fault": result} if isinstance(result, str) else {"microseconds": result}
                 rows.append({"kernel": name if half else f"{name} in fp32", "tiles": list(tiles), **outcome, **usage})
         out.write_text(json.dumps(rows))
+    return int(any(row.get("fault") == "another result" for row in rows))
 
 
 if __name__ == "__main__":
-    with torch.autograd.set_multithreading_enabled(False):
-        main(Path(sys.argv[1]))
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""Whole models in bf16, from uint8 frames: forward + backward, the trainer's own step, and the embedder.
+"""Whole models, from uint8 frames: forward + backward, the trainer's own step, and the embedder.
 
 `reference` is the paper's architecture on timm's blocks. `samelayers` is that with this package's shared layers.
 `default` is this package's default model, which also has the raster path and the softsort gradient.
@@ -8,26 +8,28 @@ import pytest
 import torch
 
 from apmg_fast import create_model, ops
+from apmg_fast.devices import autocast
 from apmg_fast.graphs import Replayed
 from apmg_fast.models.checkpoint import Checkpoint
 from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.training.learner import Learner
 from apmg_fast.training.settings import make_job
-from bench.measure import DEVICE, ON_GPU, tensor_memory
+from bench.measure import CLIPS, DEVICE, DTYPE, ON_GPU, PRECISION, tensor_memory
 
-VARIANTS = ["reference", "reference-compiled", "samelayers-compiled", "default"]
+# In fp32 the shared layers are timm's on both sides.
+VARIANTS = ["reference", "reference-compiled", *["samelayers-compiled"] * (torch.float32 != DTYPE), "default"]
 VARIANTS += ["default-compiled"] if ON_GPU else []
 REPEATS = 5 if ON_GPU else 1
 
 
 def variants(measure, clips):
-    """Compiling takes most of the time, so other batches than the paper's get only the main baseline."""
-    return measure.chosen(VARIANTS if clips == 8 else ["reference-compiled", "default"])
+    """Compiling takes most of the time, so other batches get only the main baseline."""
+    return measure.chosen(VARIANTS if clips == CLIPS else ["reference-compiled", "default"])
 
 
 def build(variant, smoke, name="apmg_base"):
     ours = variant.startswith("default")
-    settings = {"pretrained": False, "precision": "bf16", "backend": "auto" if ours else "reference"}
+    settings = {"pretrained": False, "precision": PRECISION, "backend": "auto" if ours else "reference"}
     if name == "apmg_base":
         settings |= {} if ours else {"raster_path": False, "score_grad": "none"}
         settings |= {"backbone": "test_vit", "layers": 2} if smoke else {}
@@ -50,13 +52,17 @@ class Training:
         self.learner = Learner(model, 625, job.training, job.execution, DEVICE)
         if variant.endswith("compiled"):
             self.learner.forward = measure.compile(self.learner.forward)
-        self.frames, self.cameras, self.labels = frames_for(job, clips), [0] * clips, [i // 4 for i in range(clips)]
+        self.frames, self.cameras, self.labels = (
+            frames_for(job, clips),
+            [0] * clips,
+            [2 * i // clips for i in range(clips)],
+        )
         self.on_device = torch.tensor([self.cameras, self.labels], device=DEVICE).unbind()
         self.replayed = self.learner.update
         self.erased = torch.zeros(self.frames.shape[:4], dtype=torch.bool, device=DEVICE)
 
     def forward_and_backward(self):
-        with torch.autocast(DEVICE.type, torch.bfloat16):
+        with autocast(DEVICE, DTYPE):
             loss, _ = self.learner.forward(
                 self.frames.movedim(-1, 2), self.on_device[0], self.erased, self.on_device[1]
             )
@@ -80,6 +86,7 @@ class Training:
 
 
 def test_training(measure, clips):
+    """A CPU's optimiser takes no time beside the model, so only a GPU times forward + backward apart."""
     passes, steps, graphed, facts = {}, {}, {}, {}
     for variant in variants(measure, clips):
         training = Training(measure, variant, clips)
@@ -97,7 +104,7 @@ def test_training(measure, clips):
     measure.alternating({f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}, facts, repeats=REPEATS)
 
 
-@pytest.mark.parametrize("clips", [8, 1], ids="{}clips".format)
+@pytest.mark.parametrize("clips", [CLIPS, 1], ids="{}clips".format)
 def test_embedding(measure, smoke, clips):
     """Both sides are frozen, with their linear layers cast beforehand."""
     eager, graphed, facts = {}, {}, {}

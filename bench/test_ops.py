@@ -1,20 +1,21 @@
-"""Each op at ViT-B's size, with fp32 weights under bf16 autocast, and the dtypes and gradients that the model uses."""
+"""Each op at ViT-B's size, with fp32 weights under autocast, and the dtypes and gradients that the model uses."""
 
 import pytest
 import torch
 from timm.models.vision_transformer import Block
 
 from apmg_fast import nn, ops
+from apmg_fast.devices import autocast
 from apmg_fast.training.learner import choose_attention
 from bench.baselines import ClassTokenHead
-from bench.measure import DEVICE, KERNELS, ON_GPU, ROTATION, rotating, seconds, tensor_memory
+from bench.measure import CLIPS, DEVICE, DTYPE, KERNELS, ON_GPU, ROTATION, rotating, seconds, tensor_memory
 
 PAPER = ["reference", "reference-compiled"]
 OURS = ["torch", "torch-compiled", *KERNELS, *(["auto", "auto-compiled"] if ON_GPU else [])]
 NORMALISATION = (0.5,) * 3, (0.5,) * 3
 
 # The forward pass alone is timed at the paper's batch only.
-LOADS = [(8, True), (32, True), (8, False)] if ON_GPU else [(8, True), (8, False)]
+LOADS = [(CLIPS, True), *([(32, True)] if ON_GPU else []), (CLIPS, False)]
 loads = pytest.mark.parametrize(
     ("clips", "backward"), LOADS, ids=[f"{clips}clips-{'training' if both else 'forward'}" for clips, both in LOADS]
 )
@@ -29,7 +30,7 @@ def one_pass(module, compiled, x, backward, extra):
     weights = [p for p in module.parameters() if p.requires_grad]
 
     def forward(x):
-        with torch.set_grad_enabled(backward), torch.autocast(DEVICE.type, torch.bfloat16):
+        with torch.set_grad_enabled(backward), autocast(DEVICE, DTYPE):
             return compiled(x, *extra)
 
     grad = torch.randn_like(forward(x))
@@ -61,8 +62,8 @@ def compare(measure, name, variants, build, x, clips, backward, *extra, **common
     if ON_GPU:
         measure.alternating({case: eager, f"{case}, graphed": graphed}, facts, share=ROTATION, rounds=7)
     else:
-        slowest = max(map(seconds, eager.values()), default=1)
-        measure.alternating({case: eager}, facts, repeats=max(1, min(100, int(0.1 / slowest))))
+        first = seconds(next(iter(eager.values())))
+        measure.alternating({case: eager}, facts, repeats=max(1, min(100, int(0.1 / first))))
 
 
 @loads
@@ -88,11 +89,12 @@ def test_head(measure, smoke, clips, backward):
             return ClassTokenHead(blocks)
         head = nn.MultiGranularityHead(blocks, 16, backend=backend_of(variant))
         if "unfused" in variant:
-            choose_attention(head, DEVICE, torch.bfloat16)
+            choose_attention(head, DEVICE, DTYPE)
         return head
 
-    # On a CPU the reference is faster without SDPA, so it is given that chance too.
-    variants = [*PAPER, *([] if ON_GPU else ["reference-unfused-compiled"]), "classtoken", "classtoken-compiled", *OURS]
+    # On a CPU in bf16 the reference is faster without SDPA, so it is given that chance too.
+    unfused = [] if ON_GPU or torch.float32 == DTYPE else ["reference-unfused-compiled"]
+    variants = [*PAPER, *unfused, "classtoken", "classtoken-compiled", *OURS]
     tokens = torch.randn(clips * 8, length, width, device=DEVICE, requires_grad=True)
     compare(measure, "MG head", variants, build, tokens, clips, backward)
 
@@ -101,7 +103,7 @@ class Attention(torch.nn.Module):
     def __init__(self, frames, width, backend):
         super().__init__()
         self.queries, self.backend = (
-            torch.nn.Parameter(torch.randn(frames, 3, 12, width).bfloat16() / width**0.5),
+            torch.nn.Parameter(torch.randn(frames, 3, 12, width).to(DTYPE) / width**0.5),
             backend,
         )
 
@@ -115,7 +117,7 @@ def test_attention(measure, smoke, clips, backward):
     tokens = torch.randn(frames, length, width, device=DEVICE, requires_grad=True)
     # Each input and output once per pass; the backward pass also writes two gradients.
     passes = 3 if backward else 1
-    least = frames * width * (4 * length * passes + 2 * 36 * passes + 2 * 84 * (1 + backward))
+    least = frames * width * (4 * length * passes + DTYPE.itemsize * (36 * passes + 84 * (1 + backward)))
     variants = [variant for variant in OURS if not variant.startswith("auto")]
 
     def build(variant):

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from apmg_kernels.launch import HALF
-from bench import report, results
+from bench import gpu_check, report, results
 from tests.harness.oracle import DEVICE
 
 ROOT = Path(__file__).parents[1]
@@ -30,10 +29,15 @@ def test_the_commands_benchmarks_run(tmp_path, monkeypatch):
     assert len(rows) >= 8 and all(row["peak_bytes"] > 1e6 for row in rows if row["variant"] == "command")
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU this is the real sweep, which takes minutes")
-def test_the_sweep_runs():
-    output = subprocess.check_output([sys.executable, "-m", "bench.sweep"], cwd=ROOT, text=True)
-    assert output.count("2 tiles agree") == len(HALF)
+@pytest.mark.skipif(DEVICE == "cuda", reason="it would write over this card's results")
+@pytest.mark.parametrize("stage", ["right", "model", "sweep"])
+def test_a_gpu_check_that_runs_out_of_time_fails_and_leaves_two_files(stage, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert gpu_check.main([stage, "--seconds", "0", "--out", str(tmp_path)]) == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["logs.tar.gz", "smoke.json"]
+    assert {step["status"] for step in results.read(tmp_path / "smoke.json")["steps"]} == {"out of time"}
+    last = {"right": "tests: out of time", "model": "no figure for APMG training step", "sweep": "timed nothing"}
+    assert last[stage] in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_the_performance_page_shows_the_committed_results(tmp_path, capsys):

@@ -135,7 +135,7 @@ def _drop_factors(blocks: Sequence[Any], stripes: tuple[int, ...], x: Tensor) ->
 
 
 def _finish_together(blocks: Sequence[Any], stripes: tuple[int, ...], class_token: Tensor, attended: Tensor) -> Tensor:
-    """`_finish` for standard blocks, in batched products: (n, C) and (G, C, max(stripes) * n) -> (n, sum(stripes), C)."""
+    """`_finish` for standard blocks at once: (n, C) and (G, C, max(stripes) * n) -> (n, sum(stripes), C)."""
     groups, most, (frames, width) = len(blocks), max(stripes), class_token.shape
     layers = [[block.attn.proj, block.mlp.fc1, block.mlp.fc2] for block in blocks]
     weights = [[weight for layer in own for weight in (layer.weight, layer.bias)] for own in layers]

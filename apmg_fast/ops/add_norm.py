@@ -15,7 +15,7 @@ from apmg_fast.ops.record import HALVES, Op, normal
 from apmg_fast.ops.registration import operator
 
 # The small gradients are summed in this many fixed shares, so that they repeat bit for bit. An H100 runs all at once.
-_SHARES = 396
+_SHARES = 528
 
 
 class NormSizes(NamedTuple):

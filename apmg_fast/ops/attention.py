@@ -76,7 +76,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attend_backward(*ctx.saved_tensors, grad_out, *ctx.options), None, None, None
+    queries, normalised, scales, scores, weights = ctx.saved_tensors
+    return *_attend_backward(queries, normalised, scales, scores, weights, grad_out, *ctx.options), None, None, None
 
 
 @operator("grouped_attention", _outputs, _save, _backward)

@@ -48,7 +48,7 @@ def raw_frames(video: Tensor, patch: int, window: int, slots: int, paths: int) -
 
 
 def fold_stem(patch_weight: Tensor, patch_bias: Tensor, normalisation: Normalisation | None) -> Tensor:
-    """[E | b | 0], (C, K + 8) in at least fp32, so that one product folds both weight and bias. Autocast must be off."""
+    """[E | b | 0], (C, K + 8) in at least fp32, so that one product folds weight and bias. Autocast must be off."""
     wide = accumulator(patch_weight.dtype)
     basis = _basis(patch_weight.shape[1], patch_weight.shape[2], normalisation, wide, patch_weight.device)
     return torch.cat([patch_weight.flatten(1), patch_bias[:, None]], dim=1).to(wide) @ basis

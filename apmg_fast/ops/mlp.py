@@ -84,8 +84,8 @@ def _run(
     *rounded: Tensor,
 ) -> tuple[Tensor]:
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, up, bias, down))
-    rounded = rounded or (up.detach().to(dtype), down.detach().to(dtype))
-    out = _mlp(x.flatten(0, -2), up, bias, down, *rounded, keep, variant)[0]
+    rounded_up, rounded_down = rounded or (up.detach().to(dtype), down.detach().to(dtype))
+    out = _mlp(x.flatten(0, -2), up, bias, down, rounded_up, rounded_down, keep, variant)[0]
     return (out.view(*x.shape[:-1], down.shape[0]),)
 
 

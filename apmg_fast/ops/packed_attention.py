@@ -49,7 +49,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return _attend_backward(*ctx.saved_tensors, grad_out, *ctx.options), None, None
+    qkv, out, logs = ctx.saved_tensors
+    return _attend_backward(qkv, out, logs, grad_out, *ctx.options), None, None
 
 
 @operator("packed_attention", _outputs, _save, _backward)

@@ -48,7 +48,7 @@ def _outputs(
 ) -> tuple[Tensor, ...]:
     """Rows, order and scores; then for the backward pass the compared patches, the summary and Wx in `dtype`."""
     rows = frames.new_empty(Windows(*layout).rows_shape(frames.shape), dtype=dtype)
-    clips, length, count, parts, _, slots, values = rows.shape
+    clips, length, count, parts, _paths, slots, values = rows.shape
     order = rows.new_empty(clips, length, count, parts * slots, dtype=torch.int64)
     # The mean frame is a small share of the work and enters every score, so it stays in fp32.
     compared = biases.new_empty(clips, 1 if mean else length, count, 1, 1, parts * slots, values)
@@ -100,11 +100,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, grad_rows: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    rows, weights, biases, order, *rest = ctx.saved_tensors
+    rows, weights, biases, order, scores, compared, summary, rounded = ctx.saved_tensors
     grad_frames = partition_torch.unsort(grad_rows, order, ctx.windows, ctx.shape) if ctx.needs_input_grad[0] else None
     grad_weights: tuple[Tensor | None, ...] = (None, None)
     if any(ctx.needs_input_grad[1:3]):
-        grad_weights = _partition_backward(rows, grad_rows, weights, biases, order, *rest, ctx.temperature, ctx.variant)
+        grad_weights = _partition_backward(
+            rows, grad_rows, weights, biases, order, scores, compared, summary, rounded, ctx.temperature, ctx.variant
+        )
     return grad_frames, *grad_weights, None, None, None, None, None
 
 

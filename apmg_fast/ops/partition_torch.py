@@ -136,11 +136,12 @@ class _Partition(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_rows: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        rows, order, *scoring = ctx.saved_tensors
+        rows, order, scores, weight, bias, summary = ctx.saved_tensors
         grad_frames = unsort(grad_rows, order, ctx.windows, ctx.shape) if ctx.needs_input_grad[0] else None
         if not any(ctx.needs_input_grad[1:4]):
             return grad_frames, None, None, None, None, None, None
-        return grad_frames, *_score_gradients(rows, grad_rows, order, *scoring, ctx.temperature), None, None, None
+        gradients = _score_gradients(rows, grad_rows, order, scores, weight, bias, summary, ctx.temperature)
+        return grad_frames, *gradients, None, None, None
 
 
 def partition(

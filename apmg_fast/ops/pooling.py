@@ -46,7 +46,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Tensor]) -
 
 
 def _backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor, None]:
-    return _pool_backward(*ctx.saved_tensors, grad_out, ctx.variant), None
+    x, logits = ctx.saved_tensors
+    return _pool_backward(x, logits, grad_out, ctx.variant), None
 
 
 @operator("cosine_pool", _outputs, _save, _backward)
@@ -61,7 +62,7 @@ def frame_weights(x: Tensor) -> Tensor:
     """The weights of Eq. 10-12, in at least fp32: (B, T, G, C) -> (B, T, G)."""
     x = x.to(accumulator(x.dtype))
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    unit = x / norm.masked_fill(norm <= _MIN_NORM, torch.inf)
+    unit = x * norm.masked_fill(norm <= _MIN_NORM, torch.inf).reciprocal()
     return (unit * (unit.sum(1, keepdim=True) - unit)).sum(-1).softmax(1)
 
 

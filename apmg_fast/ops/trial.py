@@ -26,7 +26,9 @@ class Trial:
     def __init__(self, call: Signature) -> None:
         self.call, self.generator = call, torch.Generator(call.device).manual_seed(0)
         drawn = call.op.inputs(call.sizes, FRAMES[call.device.type], self.generator)
-        self.tensors = [dtype and _typed(tensor, dtype) for tensor, dtype in zip(drawn, call.dtypes, strict=True)]
+        self.tensors = [
+            None if dtype is None else _typed(tensor, dtype) for tensor, dtype in zip(drawn, call.dtypes, strict=True)
+        ]
         self.leaves = [
             tensor.requires_grad_(call.backward)
             for tensor, source in zip(self.tensors, drawn, strict=True)

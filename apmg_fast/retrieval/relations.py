@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,16 @@ from apmg_fast.retrieval.embeddings import Embeddings
 # Format version 1 has no keys. There a tracklet is known by its embedding, and by the end of its name.
 _SAME_EMBEDDING = 0.9999
 _NO_LABEL, _OTHER_LABEL = -1, -2  # a query's code and a gallery item's, which therefore never agree
+
+
+class Match(NamedTuple):
+    """Row `item` of the gallery at index `gallery`. `hit` is None unless both have identities in one data set, and
+    the galleries have some other tracklet of the query's."""
+
+    item: int
+    similarity: float
+    hit: bool | None
+    gallery: int
 
 
 def data_sets(files: Sequence[Embeddings]) -> list[NDArray[np.int64]]:

@@ -27,7 +27,7 @@ from apmg_fast.models.checkpoint import fingerprint
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import Embeddings
 from apmg_fast.retrieval.originals import Originals
-from apmg_fast.retrieval.search import Match
+from apmg_fast.retrieval.relations import Match
 from apmg_fast.retrieval.settings import Sampling
 from apmg_fast.text import printable
 

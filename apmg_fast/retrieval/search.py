@@ -13,21 +13,11 @@ from numpy.typing import NDArray
 
 from apmg_fast.outputs import claimed
 from apmg_fast.retrieval.embeddings import Embeddings, read_embeddings
-from apmg_fast.retrieval.relations import Relations
+from apmg_fast.retrieval.relations import Match, Relations
 
 _log = logging.getLogger(__name__)
 
 _QUERY_BLOCK, _GALLERY_BLOCK = 4096, 8192
-
-
-class Match(NamedTuple):
-    """Row `item` of the gallery at index `gallery`. `hit` is None unless both have identities in one data set, and
-    the galleries have some other tracklet of the query's."""
-
-    item: int
-    similarity: float
-    hit: bool | None
-    gallery: int
 
 
 def _best(similarities: NDArray[Any], items: NDArray[Any], top: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -9,7 +9,7 @@ from apmg_kernels.blocks import LOG2_E
 from apmg_kernels.launch import launch, steps, tiles
 
 # The columns that are finished at a time. A whole tile's temporaries would not fit the registers.
-_STRIP = tl.constexpr(64)
+_STRIP = tl.constexpr(32)
 
 
 @triton.jit
@@ -115,5 +115,5 @@ def gelu_gradient(
     shares: Tensor,
     tiling: int = 0,
 ) -> None:
-    """`shares` has a row for every 64 of `hidden`, and is zeroed: each band of rows sums its gradient in one."""
+    """`shares` comes zeroed, with a row for every 64 of `hidden`. Each band sums its gradient in one."""
     _launch("gelu_gradient", tiling, None, shares, grad_out, weight, hidden, active, grad_hidden)

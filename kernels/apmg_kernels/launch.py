@@ -27,13 +27,13 @@ HALF = {
     "token_dots": (Tiles(64, 128, 64, 4, 3), Tiles(64, 64, 32, 4, 3)),
     "token_sums": (Tiles(128, 128, 32, 8, 3), Tiles(64, 64, 32, 4, 3)),
     "token_gradient": (Tiles(32, 64, 128, 4, 2), Tiles(16, 64, 128, 4, 2)),
-    "add_norm": (Tiles(4, 1024, 0, 4, 1), Tiles(2, 1024, 0, 4, 1)),
-    "add_norm_gradient": (Tiles(2, 1024, 0, 4, 3), Tiles(1, 1024, 0, 4, 3)),
+    "add_norm": (Tiles(2, 1024, 0, 4, 1), Tiles(1, 1024, 0, 2, 1)),
+    "add_norm_gradient": (Tiles(1, 1024, 0, 4, 4), Tiles(2, 1024, 0, 8, 3)),
     "packed_attention": (Tiles(64, 0, 64, 4, 2), Tiles(128, 0, 64, 4, 2)),
     "query_gradient": (Tiles(64, 0, 64, 4, 2), Tiles(64, 0, 32, 4, 3)),
     "key_gradient": (Tiles(64, 0, 32, 4, 3), Tiles(64, 0, 64, 4, 2)),
     "linear_gelu": (Tiles(128, 128, 64, 8, 3), Tiles(128, 128, 32, 4, 4)),
-    "gelu_gradient": (Tiles(128, 128, 64, 8, 3), Tiles(128, 128, 32, 4, 4)),
+    "gelu_gradient": (Tiles(128, 128, 64, 8, 3), Tiles(64, 128, 64, 4, 3)),
 }
 
 # Exact fp32 products run on the ordinary cores, whose operands take far more registers.

@@ -18,14 +18,19 @@ from bench.compiling import compile_instead_of_launching, describe
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 PLANAR = {"channels": 3, "width": 128, "patch_width": 4}
 
+
+def sides(*sizes):
+    return dict(zip(("patch_height", "patch_width", "window_height", "window_width"), sizes, strict=True))
+
+
 # Other models and ablations: an op, the sizes that differ from its example's, and its first tensor's dtype.
 OTHERS = [
     ("partition", PLANAR, torch.float32),
     ("partition", {"paths": 1}, None),
     ("partition", {"hidden": 48, "height": 128, "width": 192}, None),
-    ("partition", {"hidden": 256, "patch_height": 2, "patch_width": 6, "window_height": 8, "window_width": 8, "slots": 32}, None),
-    ("partition", {**PLANAR, "hidden": 96, "patch_height": 8, "patch_width": 8, "window_height": 2, "window_width": 2, "slots": 2}, HALF),
-    ("partition", {"height": 48, "width": 768, "patch_height": 1, "patch_width": 768, "window_height": 16, "window_width": 1, "slots": 16, "paths": 1}, HALF),
+    ("partition", {"hidden": 256, "slots": 32, **sides(2, 6, 8, 8)}, None),
+    ("partition", {**PLANAR, "hidden": 96, "slots": 2, **sides(8, 8, 2, 2)}, HALF),
+    ("partition", {"height": 48, "width": 768, "slots": 16, "paths": 1, **sides(1, 768, 16, 1)}, HALF),
     ("grouped_attention", {}, HALF),
     ("grouped_attention", {"length": 65, "width": 192, "heads": 3}, None),
     ("grouped_attention", {"width": 1024, "heads": 16, "stripes": (1, 2, 4, 8)}, None),

@@ -136,3 +136,41 @@ def test_local_backbone_weights(tmp_path):
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         small(**settings)
+
+
+@pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_frozen_model_needs_no_autocast_and_its_state_loads_again(name, dtype):
+    model, fresh = (create_model(name, False, **SMALL_MODELS[name]).eval() for _ in range(2))
+    frozen, video = model.freeze(dtype), clips()
+    fresh.load_state_dict(frozen.state_dict())
+    for got in (frozen(video), fresh(video)):
+        assert (got - model(video)).norm() < (0.03 if dtype else 1e-5) * got.norm()
+
+
+def test_a_frozen_reference_model_runs_the_reference(monkeypatch):
+    model, video = small("reference").eval(), clips()
+    monkeypatch.setattr("apmg_fast.ops.folding.fold_stem", None)
+    torch.testing.assert_close(model.freeze()(video), model(video))
+
+
+@pytest.mark.parametrize("settings", [{}, {"embedding": "unsorted"}, {"embedding": "plain"}, None], ids=str)
+def test_uint8_clips_equal_normalised_ones(settings):
+    name = "mitwa_resnet18" if settings is None else "apmg_tiny"
+    model = create_model(name, False, **SMALL_MODELS[name] | (settings or {})).double().eval()
+    model.mean, model.std = (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)
+    pixels = torch.randint(256, (2, 3, 64, 32, 3), dtype=torch.uint8)
+    mean, std = torch.tensor([model.mean, model.std], dtype=torch.float64)
+    floats = (pixels.double() / 255 - mean) / std
+    torch.testing.assert_close(model(pixels.movedim(-1, 2)), model(floats.movedim(-1, 2)))
+
+
+@pytest.mark.parametrize("form", ["trainable", "frozen", "bf16"])
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_a_default_export_saves_and_loads(name, form, tmp_path):
+    model = create_model(name, False, **SMALL_MODELS[name]).eval()
+    model = model if form == "trainable" else model.freeze(torch.bfloat16 if form == "bf16" else None)
+    program = torch.export.export(model, (clips(),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    torch.export.save(program, tmp_path / "model.pt2")
+    got, wanted = torch.export.load(tmp_path / "model.pt2").module()(clips(3)), model(clips(3))
+    assert (got - wanted).norm() < (0.03 if form == "bf16" else 1e-5) * wanted.norm()
