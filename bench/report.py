@@ -7,16 +7,20 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-BASELINES = ("reference", "per-frame", "argsort", "dense", "bare-steps")
-OURS = ("torch", "triton", "cuda", "auto", "decode", "evaluate", "rerank", "from-files")
+# The first word of a variant that is a baseline, and what it stands for. All other variants are this package's.
+BASELINES = {
+    "reference": "the paper's",
+    "samelayers": "the paper's on our layers",
+    "classtoken": "class token only",
+    "per": "per-frame pipeline",
+    "argsort": "argsort alone",
+    "dense": "full matrices",
+    "bare": "bare steps",
+}
 
 
 def duration(seconds):
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
-def megabytes(row, key):
-    return f"{row[key] / 1e6:,.0f}" if key in row else ""
 
 
 def by_case(rows):
@@ -26,8 +30,18 @@ def by_case(rows):
     return cases
 
 
-def fastest(rows, kinds):
-    return min((row for row in rows if row["variant"].startswith(kinds)), key=lambda row: row["seconds"], default=None)
+def fastest(rows):
+    return min(rows, key=lambda row: row["seconds"])
+
+
+def comparisons(rows):
+    """Our fastest variant, and the fastest of each kind of baseline by its name. Beside kernels, `torch` is one."""
+    kinds = {}
+    for row in rows:
+        kinds.setdefault(row["variant"].partition("-")[0], []).append(row)
+    names = BASELINES | ({"torch": "plain PyTorch"} if "triton" in kinds else {})
+    ours = fastest(row for kind, own in kinds.items() if kind not in names for row in own)
+    return ours, {name: fastest(kinds[kind]) for kind, name in names.items() if kind in kinds}
 
 
 def every_row(rows):
@@ -53,28 +67,34 @@ def tile_lines(rows):
         yield f"{kernel}, in microseconds, the shipped tile first: {', '.join(own)}"
 
 
+def cells(row):
+    spread = f" ± {(row['max'] - row['min']) / row['seconds'] / 2:.0%}"
+    rate = f", {row['least_bytes'] / row['seconds'] / 1e9:,.0f} GB/s" if "least_bytes" in row else ""
+    peak = f"{row['peak_bytes'] / 1e6:,.0f}" if "peak_bytes" in row else ""
+    return [row["variant"], duration(row["seconds"]) + spread + rate, peak]
+
+
 def tables(cases):
-    yield "| Case | Variant | Median | Range | Speed-up | Peak MB | Kept MB |"
-    yield "|---|---|--:|--:|--:|--:|--:|"
+    yield "| Case | Variant | Median | Peak MB | Our speed-up |"
+    yield "|---|---|--:|--:|--:|"
     for case, rows in cases.items():
-        baseline = fastest(rows, BASELINES)
-        for row in rows:
-            speed_up = f"{baseline['seconds'] / row['seconds']:.2f}x" if baseline else ""
-            spread = f"{(row['max'] - row['min']) / row['seconds']:.0%}"
-            rate = f" ({row['moved_bytes'] / row['seconds'] / 1e9:,.0f} GB/s)" if "moved_bytes" in row else ""
-            cells = [case if row is rows[0] else "", row["variant"], duration(row["seconds"]) + rate, spread, speed_up]
-            yield "| " + " | ".join([*cells, megabytes(row, "peak_bytes"), megabytes(row, "activation_bytes")]) + " |"
+        ours, baselines = comparisons(rows)
+        yield "| " + " | ".join([case, *cells(ours), ""]) + " |"
+        for row in baselines.values():
+            yield "| " + " | ".join(["", *cells(row), f"{row['seconds'] / ours['seconds']:.3g}x"]) + " |"
 
 
 def chart(cases, title, path):
-    pairs = {case: (fastest(rows, BASELINES), fastest(rows, OURS)) for case, rows in cases.items()}
-    gains = {case: base["seconds"] / ours["seconds"] for case, (base, ours) in pairs.items() if base and ours}
-    figure = Figure(figsize=(9, 1.2 + 0.3 * len(gains)), layout="constrained")
+    gains = {}
+    for case, rows in cases.items():
+        ours, baselines = comparisons(rows)
+        gains |= {f"{case}: {name}": row["seconds"] / ours["seconds"] for name, row in baselines.items()}
+    figure = Figure(figsize=(11, 1.2 + 0.3 * len(gains)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(list(gains), [gain - 1 for gain in gains.values()], left=1, color="#2b6cb0")
     axes.bar_label(bars, [f"{gain:.3g}x" for gain in gains.values()], padding=3)
     axes.set(xscale="log", xlim=(0.5, 2 * max(gains.values())), title=title)
-    axes.set_xlabel("fastest variant of ours against the fastest baseline")
+    axes.set_xlabel("speed-up over the baseline named, each side at its fastest")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
@@ -87,11 +107,8 @@ def main(results, picture=None):
     cases = by_case(record["benchmarks"])
     print("\n".join(tables(cases)))
     if picture:
-        chart(
-            cases,
-            f"{record['cores']} cores of {record['cpu']}" if record["device"] == "cpu" else record["device"],
-            picture,
-        )
+        machine = f"{record['cores']} cores of {record['cpu']}" if record["device"] == "cpu" else record["device"]
+        chart(cases, f"{machine}, in {record['precision']}", picture)
 
 
 if __name__ == "__main__":

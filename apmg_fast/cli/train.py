@@ -64,11 +64,19 @@ def _add_job(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> 
     add_settings(parser, "MI-TWA", MITWAConfig, ModelConfig.names())
     add_settings(parser, "test clips", Sampling)
     add_settings(parser, "scoring", Scoring)
-    add_settings(parser, "execution (may change on --resume)", Execution)
+    add_settings(parser, "execution (may change on --resume)", Execution, ["from_checkpoint"])
 
 
 def register(commands: Any) -> None:
-    _add_job(command(commands, "train", train))
+    parser = command(commands, "train", train)
+    _add_job(parser)
+    parser.add_argument(
+        "--from",
+        dest="from_checkpoint",
+        default=argparse.SUPPRESS,
+        metavar="CHECKPOINT",
+        help="fine-tune this checkpoint or run; the model and its settings come from it",
+    )
     parser = command(commands, "ablate", ablate)
     parser.add_argument("--set", required=True, choices=[name for sets in ABLATIONS.values() for name in sets])
     parser.add_argument("--only", nargs="+", metavar="VARIANT", help="just these variants of the set")

@@ -64,7 +64,7 @@ def embed_tracklets(
     return vectors
 
 
-def _without_trained_identities(dataset: Dataset, site: Site, contents: Contents) -> Dataset:
+def without_trained_identities(dataset: Dataset, site: Site, contents: Contents) -> Dataset:
     """A person was trained on if any of their tracklets in this data set was."""
     trained = {t for t in site.trained_on(contents) if t.identity not in dataset.not_people}
     people = {*identities(trained), *site.named(identities(dataset.test))}
@@ -98,7 +98,7 @@ def evaluate_dataset(
     if known is None:
         known = embedder.site.recognise(contents)
         if known is not None:
-            dataset = _without_trained_identities(dataset, embedder.site, contents)
+            dataset = without_trained_identities(dataset, embedder.site, contents)
     known = known or {}
     require_scorable(dataset, scoring.exclude, scoring.rerank, contents)
     require_present((tracklet, contents[tracklet]) for tracklet in dataset.test)

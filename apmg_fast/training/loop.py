@@ -31,7 +31,7 @@ from apmg_fast.devices import pick_device
 from apmg_fast.errors import BackendError, DivergedError, StoppedError
 from apmg_fast.files import interpreting, read_json, write_json
 from apmg_fast.models.base import VideoModel
-from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, on_host, save_checkpoint
+from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, load_checkpoint, on_host, save_checkpoint
 from apmg_fast.models.config import APMGConfig
 from apmg_fast.models.factory import create_model, outline
 from apmg_fast.models.weights import require_sound
@@ -39,8 +39,9 @@ from apmg_fast.ops.backends import device_refusal
 from apmg_fast.ops.diagnosis import verdicts_used
 from apmg_fast.outputs import require_space
 from apmg_fast.retrieval.embedder import Embedder
-from apmg_fast.retrieval.evaluation import COLLAPSED, evaluate_dataset
+from apmg_fast.retrieval.evaluation import COLLAPSED, evaluate_dataset, without_trained_identities
 from apmg_fast.training import run_folder
+from apmg_fast.training.fine_tuning import take_weights, with_inherited_frames
 from apmg_fast.training.learner import Learner, prefixed, rate_factor, under
 from apmg_fast.training.logs import Log, plot_run
 from apmg_fast.training.settings import Job
@@ -107,11 +108,19 @@ class Run:
         config = job.config.values() | (
             {"cameras": len(self.site.cameras)} if isinstance(job.config, APMGConfig) else {}
         )
-        weights = None if resuming else job.execution.backbone_weights
+        source = load_checkpoint(Path(job.execution.from_checkpoint)) if job.execution.from_checkpoint else None
+        if source:
+            self.site = with_inherited_frames(self.site, source.site)
+            if splits.test:
+                without_trained_identities(splits.test, source.site, splits.contents)  # refuses a leak before the work
+        fresh = not resuming and not source
+        weights = job.execution.backbone_weights if fresh else None
         torch.manual_seed(training.seed)
         model = create_model(
-            job.model, training.pretrained and not resuming, job.execution.backend, backbone_weights=weights, **config
+            job.model, training.pretrained and fresh, job.execution.backend, backbone_weights=weights, **config
         )
+        if source and not resuming:
+            take_weights(model, source)
         self.learner = Learner(model, len(self.sampler.by_label), training, job.execution, device)
         if resuming:
             self._restore()

@@ -12,6 +12,7 @@ from typing import Any
 from apmg_fast import __version__
 from apmg_fast.files import interpreting, locked, read_json, write_json, write_text
 from apmg_fast.models.checkpoint import FILE_NAME, STATE_NAME, load_checkpoint
+from apmg_fast.training.fine_tuning import inherited_settings
 from apmg_fast.training.inventory import Entry, digest, inventory, lost_frames
 from apmg_fast.training.settings import Execution, Job, make_job, read_config
 from apmg_fast.training.splits import Splits
@@ -43,11 +44,14 @@ def resolve_job(
     """`settings` override the `config` file, which overrides the run in `resuming`, or else the recipe."""
     record = (read_record(resuming) if resuming else None) or {}
     data, model = data or record.get("data"), model or record.get("model")
+    settings = {**(read_config(config) if config else {}), **settings}
+    if settings.get("from_checkpoint"):
+        model, settings = inherited_settings(model, settings)
     if data is None or model is None:
-        raise ValueError("--data and --model are required, unless --resume finds a run in --out")
+        raise ValueError("--data and either --model or --from are required, unless --resume finds a run in --out")
     recipe = recipe or record.get("recipe") or "default"
     same = (model, recipe) == (record.get("model"), record.get("recipe"))
-    values = {**(record["settings"] if same else {}), **(read_config(config) if config else {}), **settings}
+    values = {**(record["settings"] if same else {}), **settings}
     return make_job(data, model, recipe, **values)
 
 

@@ -52,6 +52,7 @@ class Training(Settings):
 @dataclass(frozen=True)
 class Execution(Machine):
     backbone_weights: str = setting("", "a local file with the backbone's pretrained weights")
+    from_checkpoint: str = setting("", "what `train --from` names")
     compile: bool = setting(False, "run the model through torch.compile")
     grad_checkpointing: bool = setting(False, "recompute activations to save memory")
     save_seconds: float = setting(60.0, "save after the first epoch that ends this long after the last save", low=0)

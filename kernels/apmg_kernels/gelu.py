@@ -92,11 +92,12 @@ def _launch(
         TensorDescriptor.from_tensor(x, [tile.outer, tile.inner]),
         TensorDescriptor.from_tensor(weight, weight_tile),
     )
+    # With two programs on a multiprocessor, one's GELU runs during the other's products.
+    registers = 128 if tile.outer * tile.across <= 2048 * tile.warps else None
     launch(
         gelu_product_kernel, (steps(rows, tile.outer) * steps(units, tile.across),), bias, shares, *operands, *strips,
         HIDDEN=units, WIDTH=x.shape[1], BLOCK_R=tile.outer, BLOCK_H=tile.across, BLOCK_C=tile.inner,
-        # With two programs on a multiprocessor, one's GELU runs during the other's products.
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=128 if tile.outer * tile.across <= 2048 * tile.warps else None,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
     )  # fmt: skip
 
 
