@@ -19,8 +19,18 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         target.detach().copy_(source, non_blocking=True)
 
 
-def _distance(a: Sequence[Tensor], b: Sequence[Tensor]) -> float:
-    return float(torch.stack([(x.detach().float() - y.float()).norm() for x, y in zip(a, b, strict=True)]).norm())
+def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies that take none of the GPU's memory."""
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+
+def _changed_alike(before: Sequence[Tensor], wanted: Sequence[Tensor], got: Sequence[Tensor]) -> bool:
+    """In total, and for most tensors alone: a few have gradients that are only noise."""
+    moved, missed = (
+        torch.stack([(x.float() - y.float()).norm() for x, y in zip(tensors, wanted, strict=True)])
+        for tensors in (before, got)
+    )
+    return bool(missed.norm() <= _TOLERANCE * moved.norm() and (missed <= _TOLERANCE * moved).float().mean() > 0.9)
 
 
 class Replayed:
@@ -72,9 +82,9 @@ class Replayed:
             self._give_up(f"a module {altered}, which a replay would not run")
             return self.function(*inputs)
         state, random = self.state(), torch.cuda.get_rng_state()
-        before = [tensor.detach().clone() for tensor in state]
+        before = _on_host(state)
         output = self.function(*inputs)
-        after, random_after = [tensor.detach().clone() for tensor in state], torch.cuda.get_rng_state()
+        after, random_after = _on_host(state), torch.cuda.get_rng_state()
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         spare = generator.clone_state()
         try:
@@ -83,8 +93,8 @@ class Replayed:
             _copy([*self._inputs, *state], [*inputs, *before])
             torch.cuda.set_rng_state(random)
             graph.replay()
-            matches = _distance([self._output], [output]) <= _TOLERANCE * float(output.float().norm())
-            if matches and (not state or _distance(state, after) <= _TOLERANCE * _distance(before, after)):
+            matches = (self._output - output).norm() <= _TOLERANCE * output.norm()
+            if matches and (not state or _changed_alike(before, after, _on_host(state))):
                 self.graph = graph
             else:
                 self._give_up("its first result did not match")

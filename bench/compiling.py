@@ -10,10 +10,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from apmg_fast.ops import backends
+from apmg_fast.ops import backends, registration
 from apmg_fast.ops.record import OPS
 from apmg_fast.ops.trial import Trial
 from bench.hazards import hazards, inspect
@@ -50,6 +51,15 @@ def describe(kernel):
     }
 
 
+class WithoutProducts(TorchDispatchMode):
+    """No result is real anyway, and many CPUs take longer over a 16-bit product than over a compilation."""
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if op is torch.ops.aten.mm.default:
+            return arguments[0].new_empty(len(arguments[0]), arguments[1].shape[1])
+        return op(*arguments, **options or {})
+
+
 def compile_instead_of_launching(architecture):
     """Returns a list to which each launch adds its binary, its grid and whether it has 16-bit tensors."""
     launches = []
@@ -62,6 +72,8 @@ def compile_instead_of_launching(architecture):
 
     triton.runtime.driver.set_active(AbsentGPU(architecture))
     JITFunction.__getitem__ = launcher
+    WithoutProducts().__enter__()
+    registration.is_in_torch_dispatch_mode = lambda: False  # a registered operator would leave the mode
     return launches
 
 

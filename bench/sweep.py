@@ -16,6 +16,7 @@ import torch
 import triton
 
 import apmg_kernels
+from apmg_fast.ops import backends
 from apmg_fast.ops.record import OPS
 from apmg_fast.ops.trial import Trial
 from apmg_kernels.launch import FLOAT, HALF, Tiles
@@ -36,6 +37,8 @@ def recorded_calls(device):
     with mock.patch.multiple(apmg_kernels, **{n: recording(n, getattr(apmg_kernels, n)) for n in HALF | FLOAT}):
         for op in OPS.values():
             call = op.example_call(device, torch.float16 if INTERPRETED else torch.bfloat16)
+            if device.type == "cuda" and backends.refusal("triton", call):
+                continue
             small = {name: size for name, size in SMALL.items() if INTERPRETED and name in call.sizes._fields}
             Trial(call._replace(sizes=call.sizes._replace(**small))).results("triton")
     return calls

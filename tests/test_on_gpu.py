@@ -23,8 +23,8 @@ GPU = torch.device("cuda", 0)
 def test_256_frames_repeat_bit_for_bit(backend, name, monkeypatch):
     monkeypatch.setitem(trial.FRAMES, "cuda", 256)
     call = OPS[name].example_call(GPU, torch.bfloat16)
-    if backend == "cuda" and name in ("add_norm", "packed_attention", "mlp"):
-        pytest.skip("the shared layers have only Triton kernels")
+    if name in ("add_norm", "packed_attention", "mlp") and (reason := backends.refusal(backend, call)):
+        pytest.skip(reason)
     full = trial.Trial(call)
     for variant in backends.variants(backend, call.dtype):
         assert full.fault(variant, full.results("torch")) is None, variant

@@ -25,6 +25,7 @@ def flip_and_crop(frames: Tensor, flip_probability: float, padding: int) -> Tens
 
     out = torch.empty_like(frames)
     for clip, target, flip, (down, right) in zip(frames, out, flips, shifts, strict=True):
+        right = -right if flip else right  # the shift is that of the clip before mirroring
         source = (clip.flip(2) if flip else clip)[:, kept(-down, height), kept(-right, width)]
         target.zero_()[:, kept(down, height), kept(right, width)] = source
     return out

@@ -102,7 +102,8 @@ def _through(blocks: list[Any], x: Tensor, dtype: torch.dtype, backend: str, che
         for layer, pair in zip(layers, factors, strict=True):
             first, second = (None if factor is None else factor[frames] for factor in pair)
             if checkpointing:
-                stream, branch = checkpoint(_step, layer, first, second, backend, stream, branch, use_reentrant=False)
+                arguments = layer, first, second, backend, stream, branch
+                stream, branch = checkpoint(_step, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:
                 stream, branch = _step(layer, first, second, backend, stream, branch)
         assert branch is not None

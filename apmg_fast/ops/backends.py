@@ -74,5 +74,8 @@ def refusal(backend: str, call: Signature) -> str | None:
         return f"its kernels take {names}, not {call.dtype}"
     if reason := device_refusal(backend, call.device):
         return reason
+    least = getattr(module_of(backend), "LEAST_CAPABILITY", {}).get(call.op.name)
+    if least and call.device.type == "cuda" and torch.cuda.get_device_capability(call.device) < least:
+        return "its kernels for that op need a GPU of compute capability {}.{} or later".format(*least)
     shape_refusal = module_of(backend).SHAPE_REFUSALS.get(call.op.name)
     return shape_refusal(call.sizes) if shape_refusal else "it has no kernels for that op"

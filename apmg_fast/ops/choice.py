@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +17,8 @@ from apmg_fast.ops.arguments import require_choice
 from apmg_fast.ops.record import OPS, Op, Signature
 from apmg_fast.ops.trial import Trial
 from apmg_fast.ops.verdicts import Verdict
+
+_log = logging.getLogger(__name__)
 
 # The kernel backends that `auto` tries on each type of device, beside `torch`.
 CANDIDATES = {"cuda": ("triton", "cuda")}
@@ -61,6 +64,7 @@ def verdict_on(call: Signature) -> Verdict:
     verdict = verdicts.read(call)
     if verdict and verdict.choice:
         return verdict
+    _log.warning("trying the kernels for %s, once for this card and these sizes", call.op.name)
     # A fresh thread has none of the caller's grad mode, autocast, checkpoint hooks or tracing.
     with ThreadPoolExecutor(1) as thread:
         return verdicts.write(call, thread.submit(_measure, call, verdict.faults if verdict else {}).result())

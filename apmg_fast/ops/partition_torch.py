@@ -155,8 +155,8 @@ def partition(
 ) -> tuple[Tensor, Tensor, Tensor]:
     (weight_x, weight_y), (bias_x, bias_y) = weights.unbind(), biases.unbind()
     # Eq. 5 is ReLU(Wx x) . r, where r sums ReLU(Wy y) over the window: one vector per clip and window.
-    compared = frames.detach()
-    compared = compared.mean(1, keepdim=True, dtype=weights.dtype) if mean else compared.to(weights.dtype)
+    compared = frames.detach().to(weights.dtype)
+    compared = compared.mean(1, keepdim=True) if mean else compared
     patches = windows.patches(centred(compared) if frames.dtype == torch.uint8 else compared)
     summary = F.relu(F.linear(patches, weight_y, bias_y)).sum((1, 3))
     return _Partition.apply(frames, weight_x, bias_x, summary, dtype, list(windows), temperature)

@@ -13,9 +13,10 @@ from apmg_kernels.partition import partition, summarise
 from apmg_kernels.pooling import cosine_pool, cosine_pool_gradient
 from apmg_kernels.softmax import stripe_softmax, stripe_softmax_gradient
 from apmg_kernels.softsort import score_gradient, softsort_gradient
-from apmg_kernels.support import SHAPE_REFUSALS, device_refusal
+from apmg_kernels.support import LEAST_CAPABILITY, SHAPE_REFUSALS, device_refusal
 
 __all__ = [
+    "LEAST_CAPABILITY",
     "SHAPE_REFUSALS",
     "add_norm",
     "add_norm_gradient",

@@ -61,7 +61,7 @@ def _attend(
     for first in range(0, WHOLE, STEP):
         peak, mass, total = _attend_step(q, peak, mass, total, qkv, first + tl.arange(0, STEP), scale, None, C, D)
     _store(out, query, total * (1 / mass)[:, None], L, C)
-    tl.store(logs + query, peak + tl.log2(mass), mask=query < L)
+    tl.store(logs + query, peak + tl.log2(mass), mask=query < (L + TAIL - 1) // TAIL * TAIL)
 
 
 @triton.jit

@@ -160,6 +160,7 @@ def _launch(
         SLOTS=slots, PATHS=paths, GROUP=group, SPAN=span,
         BLOCK_D=block(hidden, tile.across), BLOCK_K=block(values, tile.inner),
         num_warps=tile.warps, num_stages=tile.stages,
+        maxnreg=255 if weight.element_size() == 4 else None,  # left to itself, ptxas spills in fp32
     )  # fmt: skip
 
 

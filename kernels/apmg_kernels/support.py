@@ -19,6 +19,10 @@ def device_refusal(device: torch.device) -> str | None:
     return None
 
 
+# Ops that need a later GPU than the rest. Without Hopper's copy engine, the MLP's kernels spill and do not prefetch.
+LEAST_CAPABILITY = {"mlp": (9, 0)}
+
+
 def _up_to(size: str, limit: int, rule: str) -> Callable[[Any], str | None]:
     return lambda sizes: f"{rule.format(limit)}, not {getattr(sizes, size)}" if getattr(sizes, size) > limit else None
 

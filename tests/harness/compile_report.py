@@ -13,6 +13,7 @@ import triton
 
 from apmg_fast.ops import backends, trial
 from apmg_fast.ops.record import OPS
+from apmg_kernels import LEAST_CAPABILITY
 from bench.compiling import compile_instead_of_launching, describe
 
 CPU, HALF = torch.device("cpu"), torch.bfloat16
@@ -70,6 +71,8 @@ def main(architecture, *suites):
     launches, described = compile_instead_of_launching(int(architecture)), {}
     for suite in suites or ("paper", "sizes", "others"):
         for call, variant, trial.FRAMES["cpu"] in calls(suite):
+            if divmod(int(architecture), 10) < LEAST_CAPABILITY.get(call.op.name, (0, 0)):
+                continue
             trial.Trial(call).results(variant)
             while launches:
                 kernel, grid, half = launches.pop(0)

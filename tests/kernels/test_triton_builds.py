@@ -36,12 +36,13 @@ def run(version, *arguments):
 
 
 # sm_80 gets sm_86's code, and has more shared memory. Only sm_90 has `wgmma`, and so hazards.
-@pytest.mark.parametrize("version", ["installed", "oldest"])
-@pytest.mark.parametrize("architecture", SHARED_KB)
+@pytest.mark.parametrize(("version", "architecture"), [("installed", 86), ("installed", 90), ("oldest", 90)])
 def test_every_launch_compiles_fits_and_has_no_hazard(version, architecture):
     lines = run(version, "-m", "tests.harness.compile_report", str(architecture)).splitlines()
     reports = [json.loads(line) for line in lines]
-    assert {report["kernel"] for report in reports} == WITH_PRODUCTS | OTHERS
+    assert {report["kernel"] for report in reports} == (WITH_PRODUCTS | OTHERS) - (
+        set() if architecture == 90 else {"gelu_product"}
+    )
     paper, sizes = ({report["hash"] for report in reports if report["suite"] == suite} for suite in ("paper", "sizes"))
     assert sizes and sizes <= paper, "another batch size or clip length compiled a new kernel"
     for report in reports:
@@ -70,8 +71,8 @@ def product(x, y, out, LEFT: tl.constexpr):
     index = row * 768 + tl.arange(0, 64)[None, :]
     total = tl.zeros((64, 64), tl.float32)
     for start in range(0, 768, 64):
-        computed = tl.where(row == 5, 1.0, tl.load(x + index + start) * tl.load(out + row)).to(tl.bfloat16)
-        loaded = tl.load(y + index + start)
+        computed = tl.where(row == 5, 1.0, tl.load(x + index + start) * tl.load(out + row))
+        computed, loaded = (3 * computed).to(tl.bfloat16), tl.load(y + index + start)
         total = tl.dot(computed, tl.trans(loaded), total) if LEFT else tl.dot(loaded, tl.trans(computed), total)
     tl.store(out + index, total)
 

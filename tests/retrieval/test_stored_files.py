@@ -10,8 +10,10 @@ import torch
 
 from apmg_fast import archive, load
 from apmg_fast.data.synthetic import write_synthetic
+from apmg_fast.data.transforms import random_erasing
 from apmg_fast.files import replacing
 from apmg_fast.models.checkpoint import load_checkpoint
+from apmg_fast.ops.pixels import normalise
 from apmg_fast.retrieval.embeddings import read_embeddings
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -31,14 +33,19 @@ def test_a_checkpoint_alone_gives_its_stored_embedding(name, monkeypatch):
     np.testing.assert_allclose(embedder.embed([probe()], stored.cameras), stored.rows(), atol=1e-5)
 
 
-def test_a_run_that_version_1_stopped_is_resumed(tmp_path, figures, cli):
+def test_a_run_that_version_1_stopped_is_resumed(tmp_path, figures, cli, monkeypatch):
+    def erase_floats(video, probability, normalisation, **options):
+        """The losses below are for erased pixels of exactly 127.5, which uint8 cannot hold."""
+        return random_erasing(normalise(video, normalisation), probability, **options)
+
+    monkeypatch.setattr("apmg_fast.training.learner.random_erasing", erase_floats)
     run = shutil.copytree(STORED / "v1-run", tmp_path / "run")
     assert "unfinished" in cli("evaluate", run, "--data", figures)
     write_synthetic(other := tmp_path / "other", train=6, test=4, frames=5, seed=1)
     assert "has other frames" in cli("train", "--out", run, "--resume", "--data", other, status=1)
     cli("train", "--out", run, "--resume", "--data", figures)
     losses = [json.loads(line)["loss"] for line in (run / "log.jsonl").read_text().splitlines()]
-    assert losses == pytest.approx([4.2825857, 3.5770779, 3.4918537], rel=1e-3)  # as version 0.1.0 went on
+    assert losses == pytest.approx([4.2825857, 3.5770779, 3.4918537], rel=1e-4)  # as version 0.1.0 went on
 
 
 def test_a_version_1_checkpoint_still_knows_its_cameras_and_people(figures, tmp_path, cli):
