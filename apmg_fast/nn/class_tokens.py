@@ -53,21 +53,26 @@ class _Attention:
         # The key bias is the same for every token, so it cancels in the softmax.
         bias = torch.baddbmm(bias[..., None], weight, shift.repeat(3, 1)[..., None])
         self.query_bias, _, self.value_bias = bias.unflatten(0, (3, -1)).unbind()
-        self.query, self.key, self.value = (weight.unflatten(0, (3, -1)) * gain[:, None]).unbind()
+        # Scaling all three matrices saves a GPU launches. A CPU is quicker to scale the queries, which are smaller.
+        weight, self.gain = weight.unflatten(0, (3, -1)), gain if weight.is_cpu else None
+        self.query, self.key, value = (weight if weight.is_cpu else weight * gain[:, None]).unbind()
+        self.value = value * gain[:, None] if weight.is_cpu else value
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (self.heads, -1)).flatten(0, 1)
 
     def absorbed_queries(self, normalised: Tensor) -> Tensor:
         """(n, C) -> (n, G, heads, C): each head's query, taken back through the keys."""
-        x = normalised.to(self.query.dtype).T.expand(self.query.shape[0], -1, -1)
+        x = normalised if self.gain is None else normalised * self.gain
+        x = x.to(self.query.dtype).T.expand(self.query.shape[0], -1, -1)
         query = torch.baddbmm(self.query_bias, self.query, x) * self.scale
-        return (self._by_head(query).mT @ self._by_head(self.key)).unflatten(0, (-1, self.heads)).permute(2, 0, 1, 3)
+        absorbed = (self._by_head(query).mT @ self._by_head(self.key)).unflatten(0, (-1, self.heads))
+        return (absorbed if self.gain is None else absorbed * self.gain).permute(2, 0, 1, 3)
 
     def values(self, pooled: Tensor) -> Tensor:
         """(G, heads, samples, C) -> (G, C, samples)."""
-        heads = self._by_head(self.value) @ pooled.flatten(0, 1).mT
-        return heads.view(*self.value.shape[:2], pooled.shape[2]) + self.value_bias
+        heads = pooled.flatten(0, 1) @ self._by_head(self.value).mT
+        return heads.mT.reshape(*self.value.shape[:2], pooled.shape[2]) + self.value_bias
 
 
 def _finish(block: Any, class_token: Tensor, attended: Tensor, count: int) -> Tensor:
@@ -184,7 +189,7 @@ def class_tokens(tokens: Tensor, blocks: Sequence[Any], stripes: tuple[int, ...]
             return _finish_together(blocks, stripes, class_token, attention.values(pooled))
 
     attentions = [_Attention([block], dtype) for block in blocks]
-    queries = torch.cat([attention.absorbed_queries(normalised) for attention in attentions], dim=1)
+    queries = torch.stack([attention.absorbed_queries(normalised)[:, 0] for attention in attentions], dim=1)
     groups = ops.grouped_attention(tokens, queries, stripes=stripes, eps=eps, backend=backend).split(list(stripes), 1)
     finished = [
         _finish(block, class_token, attention.values(pooled.flatten(0, 1).transpose(0, 1)[None])[0].T, count)
