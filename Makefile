@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The GPU targets install nothing: they use the environment if there is one, and else this machine's Python.
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: demo test lint bench gpu-check gpu-sweep
 

@@ -39,9 +39,8 @@ OUR_KERNELS = (
 
 
 def build(scratch):
-    command = [PYTHON, "setup.py", "build_ext", "--build-temp", scratch, "--build-lib", scratch]
-    architecture = "{}.{}".format(*torch.cuda.get_device_capability()) if ON_GPU else "9.0"
-    return Step("build", command + ["--inplace"] * ON_GPU, 150, (("TORCH_CUDA_ARCH_LIST", architecture),))
+    command = [PYTHON, "setup.py", "build_ext", "--build-temp", scratch, "--build-lib", scratch, "--inplace"]
+    return Step("build", command, 150, (("TORCH_CUDA_ARCH_LIST", "{}.{}".format(*torch.cuda.get_device_capability())),))
 
 
 def doctor():
@@ -178,7 +177,7 @@ def main(arguments=None):
         record = Record(options.out, Path(scratch))
         steps = Steps(options.seconds, Path(scratch), record.add)
         compiling = Step("compile", [PYTHON, "-m", "bench.compiling"], 100, needed=False)
-        steps.together([build(scratch), *[compiling] * ON_GPU], 2)
+        steps.together([build(scratch), compiling] if ON_GPU else [], 2)
         steps.run(doctor())
         for record.stage in stages:
             STAGES[record.stage](steps, scratch)

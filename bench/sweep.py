@@ -24,7 +24,7 @@ from bench.compiling import compile_instead_of_launching, compilers, describe, h
 
 INTERPRETED = triton.knobs.runtime.interpret
 TRIES = 2 if INTERPRETED else 20
-SMALL = {"height": 16, "length": 17, "hidden": 16, "heads": 1}
+SMALL = {"height": 16, "length": 17, "hidden": 16, "heads": 1, "width": 96}
 
 
 def recorded_calls(device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -111,7 +112,11 @@ class Learner:
             self.forward = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
         if execution.compile:
             self.forward = torch.compile(self.forward, dynamic=False)
-        self.update = Replayed(self._update, self.objective, device, patience=2, state=self._changing)
+        # A cycle would keep the weights, and the ranks' threads, alive after the run. Those can abort the exit.
+        me = weakref.proxy(self)
+        self.update = Replayed(
+            lambda *inputs: me._update(*inputs), self.objective, device, patience=2, state=lambda: me._changing()
+        )
         self.update.may_capture &= ranks.count() == 1
 
     def _augment(self, frames: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -184,6 +184,7 @@ def test_first_use_inside_another_mechanism(planted, inside):
 
 
 def test_doctor_shows_the_verdicts_and_fails_on_a_fault(planted, cli):
+    assert "trying the kernels" in cli("doctor")
     assert "* " in cli("doctor") and "temporal_cosine_pool(" in cli("doctor")
     planted.triton.afterwards = crash
     with pytest.warns(RuntimeWarning):

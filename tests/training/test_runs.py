@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -172,6 +173,14 @@ def test_optimiser_steps_match_the_reference(backend, source, figures, request):
     for wanted, got in zip(*histories, strict=True):
         for key, value in wanted.items():
             assert (got[key] - value).norm() <= 1e-3 * value.norm() + 1e-6, key
+
+
+def test_a_learner_is_freed_without_the_garbage_collector():
+    job = small_job("unused")
+    model = create_model(job.model, False, **job.config.values())
+    Learner(model, 2, job.training, job.execution, torch.device("cpu"))  # whose first imports leave cycles
+    learner = weakref.ref(Learner(model, 2, job.training, job.execution, torch.device("cpu")))
+    assert learner() is None
 
 
 def test_help_does_not_import_torch():
