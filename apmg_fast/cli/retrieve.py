@@ -1,4 +1,4 @@
-"""`embed`, `search` and `export`."""
+"""`embed` and `search`."""
 
 from __future__ import annotations
 
@@ -59,25 +59,13 @@ def search(options: argparse.Namespace) -> None:
         print_table(rows)
 
 
-def export(options: argparse.Namespace) -> None:
-    """write a checkpoint as ONNX, with normalisation inside"""
-    from apmg_fast.outputs import claimed
-
-    with claimed(options.out, [options.checkpoint], options.overwrite):
-        from apmg_fast.retrieval.export import export_onnx
-
-        distance = export_onnx(options.checkpoint, options.out, options.with_cameras, **given(options, Sampling))
-    say(f"Wrote {options.out}. In ONNX Runtime its embeddings are within {distance:.1e} of PyTorch's.")
-
-
 def register(commands: Any) -> None:
-    embedding, searching, exporting = (command(commands, run.__name__, run) for run in (embed, search, export))
-    for parser in (embedding, exporting):
-        parser.add_argument("checkpoint", type=Path, help="model.safetensors, or its run's folder")
-        parser.add_argument("--out", type=Path, metavar="FILE", required=True)
+    embedding, searching = (command(commands, run.__name__, run) for run in (embed, search))
+    embedding.add_argument("checkpoint", type=Path, help="model.safetensors, or its run's folder")
+    embedding.add_argument("--out", type=Path, metavar="FILE", required=True)
     if_it_exists = embedding.add_mutually_exclusive_group()
     if_it_exists.add_argument("--append", action="store_true", help="add the tracklets that the output file lacks")
-    for owner in (if_it_exists, searching, exporting):
+    for owner in (if_it_exists, searching):
         owner.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
 
     embedding.add_argument("--data", type=Path, metavar="PATH", required=True, help=DATA_HELP + "; labels are optional")
@@ -97,6 +85,3 @@ def register(commands: Any) -> None:
     searching.add_argument("--report", type=Path, metavar="HTML", help="also write a page with the frames")
     searching.add_argument("--report-queries", type=int, default=30, metavar="N", help="queries on that page (30)")
     searching.add_argument("--checkpoint", type=Path, help="for the page, if the checkpoint has moved")
-
-    exporting.add_argument("--with-cameras", action="store_true", help="add an input for the camera's index")
-    add_settings(exporting, "test clips (the checkpoint's unless given)", Sampling, without=["sampling"])
