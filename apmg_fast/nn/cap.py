@@ -22,9 +22,16 @@ from apmg_fast.ops.windows import Windows
 from apmg_fast.reference import cap as reference
 
 
+def _stretching(size: int, to: int) -> Tensor:
+    """The matrix (size, to) that resizes a line of pixels. At a whole ratio it repeats or averages them."""
+    smooth = max(size, to) % min(size, to) != 0
+    pixels = torch.eye(size)[None, None]
+    return F.interpolate(pixels, (size, to), mode="bicubic" if smooth else "area", antialias=smooth)[0, 0]
+
+
 def _resize_kernel(kernel: Tensor, height: int, width: int) -> Tensor:
     """A patch kernel for another patch size, with the same response to the same picture stretched."""
-    return F.adaptive_avg_pool2d(kernel, (height, width)) * (kernel[0, 0].numel() / (height * width))
+    return _stretching(height, kernel.shape[2]).to(kernel) @ kernel @ _stretching(width, kernel.shape[3]).to(kernel).T
 
 
 class _Folds(nn.Module):

@@ -22,6 +22,16 @@ def test_the_raster_start_is_the_pretrained_projection_of_each_half_window(kind)
     torch.testing.assert_close(module(video)[0, 0], stretched[0, :, :, 0].T, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_kernel_of_14_pixels_sees_each_part_stretched_to_its_size(parts):
+    projection, module = torch.nn.Conv2d(3, 64, 14, 14), nn.CAPEmbed(64, parts=parts)
+    module.start_from(projection)
+    video = torch.randn(1, 1, 3, 16, 16)
+    strips = video.view(3, parts, -1, 16).transpose(0, 1)
+    stretched = projection(torch.nn.functional.interpolate(strips, (14, 14), mode="bicubic", antialias=True))
+    torch.testing.assert_close(module(video)[0, 0], stretched.flatten(1), rtol=1e-4, atol=1e-5)
+
+
 def test_the_papers_start_matches_the_projection_on_flat_colour():
     projection, module = torch.nn.Conv2d(3, 64, 16, 16), nn.CAPEmbed(64, raster_path=False)
     module.start_from(projection)
