@@ -41,6 +41,7 @@ SCHEMA = pa.schema(
         "clip_key": pa.large_string(),  # of the embedded frames that `key` does not cover, if there are any
     }
 )
+WHEREABOUTS = ("camera", "video", "track", "first_frame", "last_frame", "fps")
 BLOCK = 8192  # rows in memory at once
 
 
@@ -126,6 +127,9 @@ class Embeddings:
 
     def name(self, index: int) -> str:
         return self.column("name")[index].as_py()
+
+    def whereabouts(self, index: int) -> dict[str, Any]:
+        return {name: self.column(name)[index].as_py() for name in WHEREABOUTS}
 
     @functools.cached_property
     def names(self) -> list[str]:

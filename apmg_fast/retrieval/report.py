@@ -2,70 +2,60 @@
 
 from __future__ import annotations
 
-import base64
 import functools
-import io
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import torch
 from matplotlib import colormaps
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
 from apmg_fast.data import Tracklet
 from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.images import read_frame
-from apmg_fast.files import write_text
 from apmg_fast.models.checkpoint import fingerprint
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import Embeddings
 from apmg_fast.retrieval.originals import Originals
+from apmg_fast.retrieval.page import Strip, frame_strip, tracklet_strip, write_page
 from apmg_fast.retrieval.relations import Match
 from apmg_fast.retrieval.settings import Sampling
-from apmg_fast.text import printable
-
-_FRAME_SIZE = (128, 64)  # on the page
 
 
-def _strip(frames: NDArray[Any]) -> str:
-    """Frames (T, H, W, 3) side by side, as a data URL."""
-    buffer = io.BytesIO()
-    row = np.concatenate([read_frame(frame.astype(np.uint8), *_FRAME_SIZE) for frame in frames], axis=1)
-    Image.fromarray(row).save(buffer, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+class _Diagnostics(NamedTuple):
+    weights: list[float]
+    activations: Strip
+    partition: Strip | None
 
 
-def _overlay(frames: NDArray[Any], values: Tensor, colours: str, mode: str) -> str:
+def _overlay(frames: NDArray[Any], values: Tensor, colours: str, mode: str) -> Strip:
     """Tint frames by `values` (T, rows, columns), scaled to each frame's range."""
     values = values.float().cpu()
     values = values - values.amin((1, 2), keepdim=True)
     values = values / values.amax((1, 2), keepdim=True).clamp_min(1e-12)
     shades = F.interpolate(values[:, None], frames.shape[1:3], mode=mode)[:, 0].numpy()
-    return _strip(0.55 * frames + 0.45 * colormaps[colours](shades, bytes=True)[..., :3])
+    return frame_strip((0.55 * frames + 0.45 * colormaps[colours](shades, bytes=True)[..., :3]).astype(np.uint8))
 
 
 @torch.no_grad()
-def _view(embedder: Embedder, tracklet: Tracklet, camera: str | None, with_maps: bool) -> dict[str, Any]:
+def _diagnostics(embedder: Embedder, tracklet: Tracklet, camera: str | None) -> _Diagnostics:
+    """A frame that the clip repeats is shown once, with the sum of its weights."""
     config = embedder.model.config
     indices = even_frames(len(tracklet), embedder.sampling.test_frames)
-    frames = np.stack([read_frame(tracklet.path(index), config.height, config.width) for index in indices])
-    cameras = embedder.camera_indices([camera])
-    video = torch.from_numpy(frames)[None].to(embedder.device).movedim(-1, 2)
-    explanation = embedder.model.explain(video, cameras.to(embedder.device))
-    weights = explanation.frame_weights[0].float().mean(-1)
-    view: dict[str, Any] = {"frames": _strip(frames), "weights": (weights / weights.sum()).tolist()}
-    if with_maps:
-        view["activations"] = _overlay(frames, explanation.activations[0], "turbo", "bilinear")
-        if explanation.partition is not None:
-            view["partition"] = _overlay(frames, explanation.partition[0], "coolwarm_r", "nearest")
-    return view
+    distinct, shown, places = np.unique(indices, return_index=True, return_inverse=True)
+    frames = np.stack([read_frame(tracklet.path(index), config.height, config.width) for index in distinct])
+    video = torch.from_numpy(frames[places])[None].to(embedder.device).movedim(-1, 2)
+    seen = embedder.model.explain(video, embedder.camera_indices([camera]).to(embedder.device))
+    weights = np.bincount(places, seen.frame_weights[0].float().mean(-1).cpu().numpy())
+    return _Diagnostics(
+        (weights / weights.sum()).tolist(),
+        _overlay(frames, seen.activations[0, shown], "turbo", "bilinear"),
+        None if seen.partition is None else _overlay(frames, seen.partition[0, shown], "coolwarm_r", "nearest"),
+    )
 
 
 class Report:
@@ -83,19 +73,20 @@ class Report:
         """Show the first `len(results)` queries."""
         originals = Originals(self.embedder)
 
+        find = functools.cache(originals.find)
+
         @functools.cache
         def view(file: Embeddings, row: int, is_query: bool) -> dict[str, Any]:
-            embedder = originals.embedder_of(file)
             name = file.name(row) + (f" in {file.path}" if len(self.galleries) > 1 and not is_query else "")
-            return {"name": printable(name), **_view(embedder, *originals.find(file, row), is_query)}
+            return {"name": name, "picture": tracklet_strip(find(file, row)[0]), "row": file.whereabouts(row)}
 
         sections = [
             {
                 "query": view(self.queries, index, True),
                 "matches": [(match, view(self.galleries[match.gallery], match.item, False)) for match in matches],
+                "diagnostics": _diagnostics(self.embedder, *find(self.queries, index)),
             }
             for index, matches in enumerate(results)
         ]
-        template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
         counts = {"queries": len(self.queries), "gallery": sum(map(len, self.galleries))}
-        write_text(path, template.render(sections=sections, model=self.embedder.model.name, **counts))
+        write_page(path, "retrieval/report.html", sections=sections, model=self.embedder.model.name, **counts)

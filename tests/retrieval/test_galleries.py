@@ -156,7 +156,7 @@ def test_a_report_shows_matches_from_several_galleries(figures, strangers, embed
     options = ["--top", 48, "--format", "csv", "--report", tmp_path / "page.html", "--report-queries", 1]
     assert cli("search", *files, *options).startswith('"query","rank","match","similarity","verdict","gallery"\n')
     page = (tmp_path / "page.html").read_text()
-    assert (page.count(f"in {files[1]}</figcaption>"), page.count(f"in {files[2]}</figcaption>")) == (18, 30)
+    assert (page.count(f"in {files[1]}<small>"), page.count(f"in {files[2]}<small>")) == (18, 30)
 
 
 def test_a_bad_frame_costs_no_other_tracklets_embedding(data, model, embed, embedded, tmp_path, cli):
