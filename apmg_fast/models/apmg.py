@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from apmg_fast.models.base import Explanation, VideoModel
 from apmg_fast.models.config import APMGConfig
+from apmg_fast.models.repeats import each_once, repeated
 from apmg_fast.nn import (
     CAPEmbed,
     FastBlocks,
@@ -98,10 +99,17 @@ class APMG(VideoModel):
         if self.cameras is not None:
             self.cameras.weight.zero_()
 
-    def _tokens(self, video: Tensor, cameras: Tensor | None) -> Tensor:
-        """Eq. 1-3: the input of the head, (B * T, 1+N, C)."""
-        patches = self.embed(video, (self.mean, self.std))
-        offsets = self.positions + F.pad(self.class_token[0], (0, 0, 0, patches.shape[2]))
+    def _patches(self, video: Tensor, distinct: Tensor | None) -> Tensor:
+        """(n, N, C). CAP compares a frame with its whole clip, in which repeats count unless it is all one frame."""
+        statistics = self.mean, self.std
+        if distinct is None or (self.config.embedding == "cap" and distinct.shape[0] > video.shape[0]):
+            return each_once(self.embed(video, statistics), distinct)
+        return self.embed(each_once(video, distinct)[:, None], statistics)[:, 0]
+
+    def _tokens(self, patches: Tensor, video: Tensor, cameras: Tensor | None, distinct: Tensor | None = None) -> Tensor:
+        """Eq. 1-3: the input of the head, (n, 1+N, C)."""
+        tokens = F.pad(patches, (0, 0, 1, 0))
+        offsets = self.positions + F.pad(self.class_token[0], (0, 0, 0, patches.shape[1]))
         if cameras is not None and self.cameras is not None:
             if cameras.shape != video.shape[:1]:
                 raise ValueError(
@@ -109,27 +117,35 @@ class APMG(VideoModel):
                 )
             known = (cameras >= 0) & (cameras < self.config.cameras)
             offsets = offsets + torch.where(known[:, None], self.cameras(torch.where(known, cameras, 0)), 0)[:, None]
-        tokens = self.norm_pre((F.pad(patches, (0, 0, 1, 0)) + offsets[:, None]).flatten(0, 1))
+        if distinct is None:
+            tokens = (tokens.unflatten(0, video.shape[:2]) + offsets[:, None]).flatten(0, 1)
+        else:
+            tokens = tokens + offsets.expand(video.shape[0], -1, -1).index_select(0, distinct // video.shape[1])
+        tokens = self.norm_pre(tokens)
         return self.blocks(tokens, checkpointing=True) if self.grad_checkpointing else self.blocks(tokens)
 
-    def _frame_features(self, tokens: Tensor, video: Tensor) -> Tensor:
-        return self.norm(self.head(tokens)).unflatten(0, video.shape[:2])
+    def _frame_features(self, tokens: Tensor, video: Tensor, distinct: Tensor | None = None) -> Tensor:
+        return repeated(self.norm(self.head(tokens)), video, distinct)
 
-    def _features(self, video: Tensor, cameras: Tensor | None, erased: Tensor | None) -> Tensor:
-        return self.pool(self._frame_features(self._tokens(video, cameras), video))
+    def _features(
+        self, video: Tensor, cameras: Tensor | None, erased: Tensor | None, distinct: Tensor | None
+    ) -> Tensor:
+        tokens = self._tokens(self._patches(video, distinct), video, cameras, distinct)
+        return self.pool(self._frame_features(tokens, video, distinct))
 
     def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation:
-        tokens = self._tokens(video, cameras)
-        attention = self.head.attention(tokens).sum(1).view(*video.shape[:2], *self.grid, self.parts).sum(-1)
-        partition = None
-        if self.config.embedding == "cap":
+        if isinstance(self.embed, CAPEmbed):
             window = self.config.window
-            order = self.embed.partition(video, (self.mean, self.std))[1]  # type: ignore[operator]
+            patches, order, _ = self.embed.partition(video, (self.mean, self.std))
             part = order.argsort(-1) // (window * window // self.parts)
             shape = (*video.shape[:2], 1, self.grid[0] * window, self.grid[1] * window)
             partition = Windows(patch_height=1, patch_width=1, height=window, width=window).frames(
                 part[..., None], shape
             )[:, :, 0]
+        else:
+            patches, partition = self.embed(video, (self.mean, self.std)), None
+        tokens = self._tokens(patches.flatten(0, 1), video, cameras)
+        attention = self.head.attention(tokens).sum(1).view(*video.shape[:2], *self.grid, self.parts).sum(-1)
         return Explanation(self.pool.frame_weights(self._frame_features(tokens, video)), attention, partition)
 
     def criterion(self, identities: int) -> nn.Module:

@@ -32,18 +32,30 @@ class VideoModel(nn.Module, abc.ABC):
         self.grad_checkpointing = False
         self.precision: torch.dtype | None = None
 
-    def forward(self, video: Tensor, cameras: Tensor | None = None, erased: Tensor | None = None) -> Tensor:
+    def forward(
+        self, video: Tensor, cameras: Tensor | None = None, erased: Tensor | None = None, distinct: Tensor | None = None
+    ) -> Tensor:
         """`cameras` (B,) are indices, and `erased` (B, T, H, W) marks erased pixels. A model ignores
-        the one that it has no use for."""
+        the one that it has no use for.
+
+        `distinct` has the ascending places, of B * T, of the frames that start a clip or differ from the one before.
+        Only those go through the backbone, and in `eval` mode the result is the same.
+        """
         with self._computing(video):
-            return self._features(video, cameras, erased)
+            return self._features(video, cameras, erased, distinct)
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """As in timm: compute the backbone's activations again in the backward pass, instead of keeping them."""
+        self.grad_checkpointing = enable
 
     def explain(self, video: Tensor, cameras: Tensor | None = None) -> Explanation:
         with self._computing(video):
             return self._explain(video, cameras)
 
     @abc.abstractmethod
-    def _features(self, video: Tensor, cameras: Tensor | None, erased: Tensor | None) -> Tensor: ...
+    def _features(
+        self, video: Tensor, cameras: Tensor | None, erased: Tensor | None, distinct: Tensor | None
+    ) -> Tensor: ...
 
     @abc.abstractmethod
     def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation: ...

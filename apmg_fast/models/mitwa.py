@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from apmg_fast import ops
 from apmg_fast.models.base import Explanation, VideoModel
 from apmg_fast.models.config import MITWAConfig
+from apmg_fast.models.repeats import each_once, repeated
 from apmg_fast.nn import ReIDLoss
 from apmg_fast.ops.mitwa import stripe_bounds
 
@@ -76,10 +77,10 @@ class MITWA(VideoModel):
     def _run(self, blocks: nn.Sequential, maps: Tensor) -> Tensor:
         return checkpoint_seq(blocks, maps) if self.grad_checkpointing and torch.is_grad_enabled() else blocks(maps)
 
-    def _frame_features(self, video: Tensor) -> tuple[Tensor, Tensor]:
+    def _frame_features(self, video: Tensor, distinct: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Fused features (B, T, C + parts * D), and the last map's mean activation (B, T, rows, columns)."""
-        video = self._normalised(video)
-        maps = self._run(self.trunk, self.stem(video.flatten(0, 1).contiguous(memory_format=torch.channels_last)))
+        frames = self._normalised(each_once(video, distinct)[None])[0]
+        maps = self._run(self.trunk, self.stem(frames.contiguous(memory_format=torch.channels_last)))
         features = self.whole(maps).mean((2, 3))
         if self.config.part_count:
             maps = self._run(self.conv5, maps)
@@ -91,7 +92,7 @@ class MITWA(VideoModel):
             features = torch.cat([features, self.bottlenecks(torch.cat(stripes, dim=1)[..., None])], dim=1)
             features = features + features * self.fusion(features)
         activations = maps.detach().mean(1, dtype=torch.float32)
-        return features.unflatten(0, video.shape[:2]), activations.unflatten(0, video.shape[:2])
+        return repeated(features, video, distinct), repeated(activations, video, distinct)
 
     def _weights(self, activations: Tensor, erased: Tensor | None) -> Tensor:
         config, length = self.config, activations.shape[1]
@@ -103,8 +104,10 @@ class MITWA(VideoModel):
             activations, erased, parts=config.part_count, normalise=config.weighting, backend=self.backend
         )
 
-    def _features(self, video: Tensor, cameras: Tensor | None, erased: Tensor | None) -> Tensor:
-        features, activations = self._frame_features(video)
+    def _features(
+        self, video: Tensor, cameras: Tensor | None, erased: Tensor | None, distinct: Tensor | None
+    ) -> Tensor:
+        features, activations = self._frame_features(video, distinct)
         if not self.config.part_count:
             return features.mean(1)
         parts = features[..., self.channels :].unflatten(2, (self.config.part_count, -1))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,9 +29,13 @@ from apmg_fast.retrieval.settings import Machine, Sampling
 from apmg_fast.settings import require_known
 
 Source = Tracklet | str | os.PathLike[str] | Sequence[Frame] | NDArray[Any] | Tensor
-Owners = tuple[int, ...]  # for each clip of a batch, its tracklet
 
 _BATCHES_BEFORE_A_GRAPH = 8  # so that a short job does not pay for a capture
+
+
+class _Batch(NamedTuple):
+    owners: list[int]  # for each clip, its tracklet
+    distinct: list[int]  # as `VideoModel.forward` takes them
 
 
 def _frames(source: Source) -> Any:
@@ -70,47 +73,56 @@ class Embedder(nn.Module):
     def has_cameras(self) -> bool:
         return bool(self.model.config.values().get("cameras"))
 
-    def forward(self, frames: Tensor, cameras: Tensor | None = None) -> Tensor:
-        """uint8 RGB clips (B, T, height, width, 3) and camera indices (B,) -> unit vectors (B, D)."""
+    def forward(self, frames: Tensor, cameras: Tensor | None = None, distinct: Tensor | None = None) -> Tensor:
+        """uint8 RGB clips (B, T, height, width, 3) and camera indices (B,) -> unit vectors (B, D).
+
+        `distinct` is as in `VideoModel.forward`.
+        """
         if frames.dtype != torch.uint8 or frames.ndim != 5 or frames.shape[-1] != 3:
             raise ValueError(
                 f"frames must be uint8 (B, T, height, width, 3), got {frames.dtype} {tuple(frames.shape)}; "
                 "for normalised video, call .model"
             )
-        features = self.model(frames.movedim(-1, 2), cameras).float()
+        features = self.model(frames.movedim(-1, 2), cameras, None, distinct).float()
         if self.sampling.test_flip:
-            features = features + self.model(frames.flip(3).movedim(-1, 2), cameras)
+            features = features + self.model(frames.flip(3).movedim(-1, 2), cameras, None, distinct)
         return F.normalize(features.flatten(1))
 
     def camera_indices(self, cameras: Sequence[str | None]) -> Tensor:
         """Names from `site.cameras` as embedding rows; any other is -1, the neutral embedding."""
         return torch.tensor(self.site.camera_indices(cameras), dtype=torch.int64)
 
-    def _requests(self, tracklets: Sequence[Source]) -> Iterator[tuple[Clips, Owners]]:
-        def clips() -> Iterator[tuple[list[Frame], int]]:
-            for owner, source in enumerate(tracklets):
-                frames = _frames(source)
-                frame = frames.path if isinstance(frames, Tracklet) else frames.__getitem__
-                for indices in evaluation_clips(len(frames), self.sampling.test_frames, self.sampling.sampling):
-                    yield [frame(index) for index in indices], owner
+    def _requests(self, tracklets: Sequence[Source]) -> Iterator[tuple[Clips, _Batch]]:
+        """Batches of clips with up to `batch_frames` distinct frames."""
+        length, batch = self.sampling.test_frames, _Batch([], [])
+        clips: list[list[Frame]] = []
+        for owner, source in enumerate(tracklets):
+            frames = _frames(source)
+            frame = frames.path if isinstance(frames, Tracklet) else frames.__getitem__
+            for indices in evaluation_clips(len(frames), length, self.sampling.sampling):
+                own = {index: frame(index) for index in indices}
+                if clips and len(batch.distinct) + len(own) > self.machine.batch_frames:
+                    yield clips, batch
+                    clips, batch = [], _Batch([], [])
+                batch.owners.append(owner)
+                batch.distinct.extend(len(clips) * length + indices.index(index) for index in own)
+                clips.append([own[index] for index in indices])
+        yield clips, batch
 
-        stream = clips()
-        while batch := list(itertools.islice(stream, max(1, self.machine.batch_frames // self.sampling.test_frames))):
-            yield [clip for clip, _ in batch], tuple(owner for _, owner in batch)
-
-    def _features(self, batches: Iterator[tuple[Tensor, Owners]], rows: Tensor) -> Iterator[tuple[Tensor, Owners]]:
+    def _features(self, batches: Iterator[tuple[Tensor, _Batch]], rows: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
         """Each batch's embeddings on the host. A GPU has the next batch queued before one is waited for."""
         compute = Replayed(self, self, self.device, _BATCHES_BEFORE_A_GRAPH)
-        queue: collections.deque[tuple[Tensor, Owners, torch.cuda.Event | None]] = collections.deque()
+        queue: collections.deque[tuple[Tensor, list[int], torch.cuda.Event | None]] = collections.deque()
 
-        def oldest() -> tuple[Tensor, Owners]:
+        def oldest() -> tuple[Tensor, list[int]]:
             features, owners, arrived = queue.popleft()
             if arrived is not None:
                 arrived.synchronize()
             return features, owners
 
-        for frames, owners in batches:
-            features = compute(frames, rows[list(owners)]).to("cpu", non_blocking=frames.is_cuda)
+        for frames, (owners, distinct) in batches:
+            repeats = [torch.tensor(distinct)] if len(distinct) < frames.shape[:2].numel() else []
+            features = compute(frames, rows[owners], *repeats).to("cpu", non_blocking=frames.is_cuda)
             queue.append(
                 (features, owners, torch.cuda.current_stream(self.device).record_event() if frames.is_cuda else None)
             )

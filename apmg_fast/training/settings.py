@@ -51,6 +51,7 @@ class Training(Settings):
 
 @dataclass(frozen=True)
 class Execution(Machine):
+    precision: str = setting("auto", "of the matrix products", choices=("auto", "bf16", "fp16", "fp32"))
     backbone_weights: str = setting("", "a local file with the backbone's pretrained weights")
     from_checkpoint: str = setting("", "what `train --from` names")
     compile: bool = setting(False, "run the model through torch.compile")

@@ -96,7 +96,7 @@ def test_activation_checkpointing_changes_no_gradient():
     gradients = []
     for checkpointing in (False, True):
         model = small(layers=3, drop_path=0.5)
-        model.grad_checkpointing = checkpointing
+        model.set_grad_checkpointing(checkpointing)
         gradients.append(torch.autograd.grad(model(clips(4))[..., 0].sum(), list(model.parameters())))
     torch.testing.assert_close(*gradients)
 

@@ -17,6 +17,11 @@ Tag = TypeVar("Tag")
 Clips = Sequence[Sequence[Frame]]
 
 
+def _is_same(frame: Frame, other: Frame) -> bool:
+    """Whether two frames are one path or one object."""
+    return frame is other or (isinstance(frame, str) and isinstance(other, str) and frame == other)
+
+
 class _Decoder(Dataset[Any]):
     def __init__(self, height: int, width: int) -> None:
         self.size = height, width
@@ -28,7 +33,8 @@ class _Decoder(Dataset[Any]):
         try:
             for index, clip in enumerate(clips):
                 for time, frame in enumerate(clip):
-                    pixels[index, time] = read_frame(frame, *self.size)
+                    again = time and _is_same(frame, clip[time - 1])
+                    pixels[index, time] = pixels[index, time - 1] if again else read_frame(frame, *self.size)
         except FrameError as error:
             return error, tag  # raised in a worker, it would reach the user wrapped in a traceback
         return video, tag
