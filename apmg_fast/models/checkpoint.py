@@ -17,7 +17,7 @@ from apmg_fast import archive
 from apmg_fast.data.site import Site
 from apmg_fast.files import interpreting
 from apmg_fast.models.base import VideoModel
-from apmg_fast.models.config import model_config
+from apmg_fast.models.config import ModelConfig, model_config
 from apmg_fast.models.factory import outline
 from apmg_fast.models.weights import require_sound, zeros
 
@@ -80,6 +80,12 @@ def unfinished(path: Path) -> str | None:
         stopped = path.name == FILE_NAME and path.with_name(STATE_NAME).exists()
         return "This checkpoint's run is unfinished." if stopped else None
     return f"This checkpoint is unfinished: it is from step {steps[0]} of {steps[1]}." if steps[0] < steps[1] else None
+
+
+def stored_config(path: Path) -> tuple[str, ModelConfig]:
+    """The model's name and settings, without reading its weights."""
+    with archive.opened(path, "checkpoint", "np") as (_, header), interpreting(path):
+        return header["model"], model_config(header["model"], header["config"])
 
 
 def load_checkpoint(path: Path, backend: str = "auto") -> Checkpoint:

@@ -27,9 +27,9 @@ from apmg_fast.training.settings import Execution, Training
 class Objective(nn.Module):
     """This rank's clips -> the loss of the global batch, and the spread of its embeddings."""
 
-    def __init__(self, model: VideoModel, identities: int) -> None:
+    def __init__(self, model: VideoModel, criterion: nn.Module) -> None:
         super().__init__()
-        self.model, self.criterion = model, model.criterion(identities)
+        self.model, self.criterion = model, criterion
 
     def forward(self, video: Tensor, cameras: Tensor, erased: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
         # Gathered before the neck, so that its batch norm and the triplet mining see every rank's clips.
@@ -97,13 +97,14 @@ class Learner:
     """`result` is the model to keep: the one being trained, or its moving average."""
 
     def __init__(
-        self, model: VideoModel, identities: int, training: Training, execution: Execution, device: torch.device
+        self, model: VideoModel, criterion: Any, training: Training, execution: Execution, device: torch.device
     ) -> None:
         self.training, self.device = training, device
         self.dtype = pick_dtype(execution.precision, device, training=True)
-        model.grad_checkpointing = execution.grad_checkpointing
+        model.grad_checkpointing |= execution.grad_checkpointing
         choose_attention(model, device, self.dtype)
-        self.objective = Objective(model, identities).to(device).train()
+        criterion = model.criterion(criterion) if isinstance(criterion, int) else criterion
+        self.objective = Objective(model, criterion).to(device).train()
         self.result = copy.deepcopy(model).requires_grad_(False) if training.averaging else model
         self.optimizer = _optimizer(self.objective, training, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)

@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from apmg_fast import archive, ranks
 from apmg_fast.data.batches.loading import Clips, decode
-from apmg_fast.data.batches.sampling import IdentitySampler
+from apmg_fast.data.batches.sampling import IdentitySampler, Sampler
 from apmg_fast.data.images import FrameError
-from apmg_fast.data.records import Dataset
+from apmg_fast.data.records import Dataset, identities
 from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
 from apmg_fast.errors import BackendError, DivergedError, StoppedError
@@ -89,14 +89,24 @@ def _next_on_all_ranks(batches: Iterator[Batch]) -> Batch:
     return batch
 
 
+def new_model(job: Job, cameras: int, pretrained: bool) -> VideoModel:
+    """`pretrained` is false where the weights are about to be replaced."""
+    config = job.config.values() | ({"cameras": cameras} if isinstance(job.config, APMGConfig) else {})
+    weights = job.execution.backbone_weights if pretrained else None
+    download = job.training.pretrained and pretrained
+    return create_model(job.model, download, job.execution.backend, backbone_weights=weights, **config)
+
+
 class Run:
+    """Learns from identities. Another objective overrides `_sampler`, `_criterion` and `_begin_epoch`."""
+
     def __init__(self, job: Job, splits: Splits, folder: Path, device: torch.device) -> None:
         self.job, self.splits, self.folder, self.device = job, splits, folder, device
         training = job.training
         people, clips = training.identities_per_batch, training.clips_per_identity
         if people * clips % ranks.count():
             raise ValueError(f"the batch of {people} x {clips} clips does not divide among {ranks.count()} ranks")
-        self.sampler = IdentitySampler(splits.train, people, clips, training.frames, training.seed)
+        self.sampler = self._sampler()
         self.site = Site.of(splits.contents, splits.train, splits.held, splits.test.test if splits.test else ())
         self.steps = training.epochs * self.sampler.steps_per_epoch
         self.progress = Progress()
@@ -105,25 +115,37 @@ class Run:
         resuming = (folder / run_folder.STATE).exists()
         if ranks.any_rank(resuming) != resuming:
             raise ValueError(f"rank {ranks.index()} cannot see the saved state; all machines must share {folder}")
-        config = job.config.values() | (
-            {"cameras": len(self.site.cameras)} if isinstance(job.config, APMGConfig) else {}
-        )
+        torch.manual_seed(training.seed)
+        model = self._model(resuming)
+        self.learner = Learner(model, self._criterion(model), training, job.execution, device)
+        if resuming:
+            self._restore()
+
+    def _sampler(self) -> Sampler:
+        training = self.job.training
+        people, clips = training.identities_per_batch, training.clips_per_identity
+        return IdentitySampler(self.splits.train, people, clips, training.frames, training.seed)
+
+    def _model(self, resuming: bool) -> VideoModel:
+        job, cameras = self.job, len(self.site.cameras)
+        if job.own and job.own.model:
+            return job.own.model_for(cameras)
         source = load_checkpoint(Path(job.execution.from_checkpoint)) if job.execution.from_checkpoint else None
         if source:
             self.site = with_inherited_frames(self.site, source.site)
-            if splits.test:
-                without_trained_identities(splits.test, source.site, splits.contents)  # refuses a leak before the work
-        fresh = not resuming and not source
-        weights = job.execution.backbone_weights if fresh else None
-        torch.manual_seed(training.seed)
-        model = create_model(
-            job.model, training.pretrained and fresh, job.execution.backend, backbone_weights=weights, **config
-        )
+            if self.splits.test:  # refuses a leak before the work
+                without_trained_identities(self.splits.test, source.site, self.splits.contents)
+        model = new_model(job, cameras, pretrained=not resuming and not source)
         if source and not resuming:
             take_weights(model, source)
-        self.learner = Learner(model, len(self.sampler.by_label), training, job.execution, device)
-        if resuming:
-            self._restore()
+        return model
+
+    def _criterion(self, model: VideoModel) -> nn.Module:
+        own = self.job.own
+        return own.criterion() if own and own.loss else model.criterion(len(identities(self.splits.train)))
+
+    def _begin_epoch(self) -> None:
+        """Whatever this changes must be in the learner's state."""
 
     def _restore(self) -> None:
         path = self.folder / run_folder.STATE
@@ -141,7 +163,9 @@ class Run:
     def _checkpoint(self, model: VideoModel) -> Checkpoint:
         job = self.job
         settings = job.training.values() | job.sampling.values() | job.scoring.values()
-        return Checkpoint(model, self.site, settings, (self.progress.step, self.steps))
+        return Checkpoint(
+            job.own.stored(model) if job.own else model, self.site, settings, (self.progress.step, self.steps)
+        )
 
     def _save(self) -> None:
         if not self.learner.is_finite():
@@ -214,6 +238,8 @@ class Run:
             stack.enter_context(bar)
 
             for step in steps:
+                if step % per_epoch == 0:
+                    self._begin_epoch()
                 frames, (cameras, labels) = _next_on_all_ranks(batches)
                 torch.manual_seed(np.random.SeedSequence([job.training.seed, step, ranks.index()]).generate_state(1)[0])
                 readings.append(self.learner.step(frames, cameras, labels, rate_factor(job.training, step, per_epoch)))
@@ -252,6 +278,8 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         model = self.best_model or self.learner.result
+        if model is not self.learner.objective.model:  # a caller may hold that one
+            self.learner.objective.model.load_state_dict(model.state_dict())
         metrics = self._score(model, self.splits.test) if self.splits.test else {}
         if self.progress.best is not None:
             metrics["validation"] = self.progress.best
@@ -271,7 +299,9 @@ def require_runnable(job: Job, device: torch.device) -> None:
     outline(job.model, job.execution.backend, **job.config.values())
 
 
-def train(job: Job, folder: Path, resume: bool = False, splits: Splits | None = None) -> dict[str, Any]:
+def train(
+    job: Job, folder: Path, resume: bool = False, splits: Splits | None = None, kind: type[Run] = Run
+) -> dict[str, Any]:
     """Run `job` in `folder` and return the contents of its metrics.json. Resuming a finished run only reads that.
     `splits` are the job's, if they have been read."""
     device = pick_device(job.execution.device)
@@ -284,7 +314,7 @@ def train(job: Job, folder: Path, resume: bool = False, splits: Splits | None = 
         lost = run_folder.require_usable(folder, job, splits, resume)
         if metrics.exists():
             return read_json(metrics)
-        run = Run(job, splits, folder, device)  # waits for all ranks, so that none sees the folder change
+        run = kind(job, splits, folder, device)  # waits for all ranks, so that none sees the folder change
         if ranks.is_first():
             weights = sum(tensor.nbytes for tensor in run.learner.result.state_dict().values())
             require_space(folder / FILE_NAME, _COPIES_SAVED * weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +21,7 @@ from apmg_fast.training.splits import Splits
 RECORD, STATE, METRICS = "run.json", STATE_NAME, "metrics.json"
 KERNELS = "kernels.json"
 _INVENTORY = ".inventory.json"
+_COMMANDS = {"identities": "train", "tracks": "link"}
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -34,7 +36,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def resolve_job(
-    data: Path | None,
+    data: str | os.PathLike[str] | None,
     model: str | None,
     recipe: str | None,
     settings: Mapping[str, Any],
@@ -60,6 +62,8 @@ def _describe(job: Job) -> dict[str, Any]:
         "model": job.model,
         "recipe": job.recipe,
         "data": str(job.data),
+        "objective": job.objective,
+        "own": job.own.parts() if job.own else [],
         "settings": job.values(),
         "versions": {"apmg-fast": __version__, "torch": version("torch"), "timm": version("timm")},
     }
@@ -97,9 +101,15 @@ def require_usable(folder: Path, job: Job, splits: Splits, resume: bool) -> int:
         if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise FileExistsError(f"{folder} is not empty and holds no run; choose another --out")
         return 0
+    described = _describe(job)
+    if (objective := record.get("objective", "identities")) != job.objective:
+        raise FileExistsError(f"{folder} holds a run of `{_COMMANDS.get(objective)}`; choose another --out")
     if not resume:
         raise FileExistsError(f"{folder} already holds a run; add --resume to continue it, or choose another --out")
-    before, now = ({"model": r["model"], **r["settings"]} for r in (record, _describe(job)))
+    if (own := record.get("own", [])) != described["own"]:
+        given = " and ".join(f"its own {part}" for part in own) or "no model or loss of its own"
+        raise ValueError(f"the run in {folder} was given {given}; resume it with the same call")
+    before, now = ({"model": r["model"], **r["settings"]} for r in (record, described))
     changed = [
         f"{name} was {before[name]}, not {value}"
         for name, value in now.items()

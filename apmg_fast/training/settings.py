@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from apmg_fast.models.config import ModelConfig, config_class, model_config
 from apmg_fast.retrieval.settings import Machine, Sampling, Scoring
 from apmg_fast.settings import Settings, require_known, setting
 from apmg_fast.training.recipes import recipe_values
+
+if TYPE_CHECKING:
+    from apmg_fast.training.own import Own
 
 
 @dataclass(frozen=True)
@@ -75,17 +79,24 @@ class Job:
     sampling: Sampling
     scoring: Scoring
     execution: Execution
+    objective: str = "identities"  # what it learns to tell apart
+    own: Own | None = None
 
     def values(self) -> dict[str, Any]:
         groups = (self.config, self.training, self.sampling, self.scoring, self.execution)
         return {name: value for group in groups for name, value in group.values().items() if name not in FROM_DATA}
 
 
-def make_job(data: Path | str, model: str, recipe: str = "default", **settings: Any) -> Job:
+def _plain(value: Any) -> Any:
+    """A path as text, and NumPy's numbers, as a sweep makes them, as Python's."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist() if hasattr(value, "tolist") else value
+
+
+def make_job(data: str | os.PathLike[str], model: str, recipe: str = "default", **settings: Any) -> Job:
     """`settings` override the recipe's, which override the defaults."""
     own = [name for name in config_class(model).names() if name not in FROM_DATA]
     require_known(settings, own + [name for group in GROUPS for name in group.names()], model)
-    values = {**recipe_values(model, recipe), **settings}
+    values = {**recipe_values(model, recipe), **{name: _plain(value) for name, value in settings.items()}}
     return Job(
         Path(data).absolute(),
         model,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -32,11 +33,17 @@ def evaluation_clips(length: int, count: int, sampling: str) -> Iterator[Sequenc
             yield range(min(start, length - count), min(start + count, length))
 
 
-class IdentitySampler:
-    """Batches of P identities x K clips. An epoch sees each identity once; others fill its last batch.
+class Sampler(Protocol):
+    """A batch depends only on the seed and its step, so that a run resumes exactly and all ranks agree."""
 
-    A batch depends only on the seed and its step, so that a run resumes exactly and all ranks agree.
-    """
+    steps_per_epoch: int
+
+    def batch(self, step: int) -> list[tuple[int, Tracklet, list[int]]]:
+        """The label, tracklet and frame indices of each clip."""
+
+
+class IdentitySampler:
+    """Batches of P identities x K clips. An epoch sees each identity once; others fill its last batch."""
 
     def __init__(self, tracklets: Sequence[Tracklet], people: int, clips: int, frames: int, seed: int) -> None:
         labels = {identity: label for label, identity in enumerate(identities(tracklets))}
@@ -54,7 +61,6 @@ class IdentitySampler:
         self.steps_per_epoch = math.ceil(len(labels) / people)
 
     def batch(self, step: int) -> list[tuple[int, Tracklet, list[int]]]:
-        """The label, tracklet and frame indices of each clip."""
         epoch, position = divmod(step, self.steps_per_epoch)
         order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.by_label))
         rng = np.random.default_rng([self.seed, 1, step])
