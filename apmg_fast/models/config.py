@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from apmg_fast.settings import Settings, require_known, setting
 
 
 @dataclass(frozen=True)
 class ModelConfig(Settings):
+    family: ClassVar[str]  # whose recipes and ablations apply
+
     backbone: str = setting("", "the timm model to start from")
     height: int = setting(256, "frame height in pixels", low=16, high=2048)
     width: int = setting(128, "frame width in pixels", low=16, high=2048)
@@ -18,6 +20,8 @@ class ModelConfig(Settings):
 
 @dataclass(frozen=True)
 class APMGConfig(ModelConfig):
+    family = "apmg"
+
     embedding: str = setting(
         "cap", "CAP, CAP without the sort, or the ViT's own patches", choices=("cap", "unsorted", "plain")
     )
@@ -39,6 +43,8 @@ class APMGConfig(ModelConfig):
 
 @dataclass(frozen=True)
 class MITWAConfig(ModelConfig):
+    family = "mitwa"
+
     part_count: int = setting(6, "horizontal stripes; 0 leaves the global branch alone", low=0, high=256)
     part_width: int = setting(256, "the width of each stripe's bottleneck", low=1, high=16384)
     weighting: str = setting(
@@ -48,22 +54,46 @@ class MITWAConfig(ModelConfig):
     margin: float = setting(0.3, "the triplet margin", low=0)
 
 
-MODELS: dict[str, tuple[type[ModelConfig], str]] = {
-    "apmg_base": (APMGConfig, "vit_base_patch16_224.augreg2_in21k_ft_in1k"),
-    "apmg_small": (APMGConfig, "vit_small_patch16_224.augreg_in21k_ft_in1k"),
-    "apmg_tiny": (APMGConfig, "vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
-    "mitwa_resnet50": (MITWAConfig, "resnet50.a1_in1k"),
-    "mitwa_resnet18": (MITWAConfig, "resnet18.a1_in1k"),
+class Preset(NamedTuple):
+    """`optimizer` holds the training settings that the backbone needs in place of the recipes' own."""
+
+    config: type[ModelConfig]
+    backbone: str
+    optimizer: Mapping[str, Any] = {}
+
+
+CLIP = "vit_base_patch16_clip_quickgelu_224.openai"
+MODELS = {
+    "apmg_base": Preset(APMGConfig, "vit_base_patch16_224.augreg2_in21k_ft_in1k"),
+    "apmg_small": Preset(APMGConfig, "vit_small_patch16_224.augreg_in21k_ft_in1k"),
+    "apmg_tiny": Preset(APMGConfig, "vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+    "apmg_clip": Preset(APMGConfig, CLIP, {"optimizer": "adam", "learning_rate": 5e-6, "weight_decay": 1e-4}),
+    "apmg_dinov2": Preset(
+        APMGConfig,
+        "vit_small_patch14_dinov2.lvd142m",
+        {"optimizer": "adamw", "learning_rate": 1e-5, "weight_decay": 0.01},
+    ),
+    "mitwa_resnet50": Preset(MITWAConfig, "resnet50.a1_in1k"),
+    "mitwa_resnet18": Preset(MITWAConfig, "resnet18.a1_in1k"),
 }
 
 
 def config_class(name: str) -> type[ModelConfig]:
     if name not in MODELS:
         raise ValueError(f"model must be one of {', '.join(MODELS)}; got {name!r}")
-    return MODELS[name][0]
+    return MODELS[name].config
+
+
+def require_settings(model: str, names: Collection[str], known: Collection[str]) -> None:
+    """`require_known`, which tells a setting of another kind of model from a misspelling."""
+    own = config_class(model).names()
+    for name in names:
+        if name not in own and (owners := [other for other in MODELS if name in config_class(other).names()]):
+            raise ValueError(f"{model} has no setting {name!r}; it belongs to {', '.join(owners)}")
+    require_known(names, known, model)
 
 
 def model_config(name: str, values: Mapping[str, Any]) -> ModelConfig:
     kind = config_class(name)
-    require_known(values, kind.names(), name)
-    return kind(**{**values, "backbone": values.get("backbone") or MODELS[name][1]})
+    require_settings(name, values, kind.names())
+    return kind(**{**values, "backbone": values.get("backbone") or MODELS[name].backbone})

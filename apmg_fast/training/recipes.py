@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from apmg_fast.models.config import MODELS, config_class
+
 _QUICK: dict[str, Any] = {
     "height": 128,
     "width": 64,
@@ -47,14 +49,16 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
         "quick": {**_MITWA, **_QUICK, "test_frames": 8, "learning_rate": 1e-3, "test_flip": True},
     },
 }
+# A preset's optimiser is for fine-tuning its backbone. `paper` stays the paper's, and `demo` starts from scratch.
+_WITH_OWN_OPTIMIZER = ("paper", "demo")
 
 
 def family(model: str) -> str:
-    return model.partition("_")[0]
+    return config_class(model).family
 
 
 def recipe_values(model: str, recipe: str) -> dict[str, Any]:
     recipes = RECIPES[family(model)]
     if recipe not in recipes:
         raise ValueError(f"recipe for {model} must be one of {', '.join(recipes)}; got {recipe!r}")
-    return recipes[recipe]
+    return recipes[recipe] if recipe in _WITH_OWN_OPTIMIZER else {**recipes[recipe], **MODELS[model].optimizer}
