@@ -7,7 +7,7 @@ from typing import Any
 
 from apmg_fast.data.content import Content, leaks, read_content
 from apmg_fast.data.images import unreadable
-from apmg_fast.data.reading.mars import DISTRACTOR, JUNK
+from apmg_fast.data.reading import market, mars
 from apmg_fast.data.records import Dataset, Tracklet, identities
 from apmg_fast.data.workers import each_tracklet
 
@@ -17,6 +17,11 @@ PUBLISHED = {
     "ilids-vid": {"identities": 300, "tracklets": 600, "cameras": 2},
     "prid2011": {"identities": 178, "tracklets": 356, "cameras": 2},
     "dukemtmc-videoreid": {"identities": 1812, "tracklets": 4832, "cameras": 8},
+    "market1501": {"identities": 1501, "frames": 36036, "cameras": 6},
+}
+_REMARKS = {
+    "mars": f"Two of the identities are not people: {mars.JUNK} is junk and {mars.DISTRACTOR} the distractors.",
+    "market1501": f"Identity {market.DISTRACTOR} is the distractors. Junk is left out here, but not as published.",
 }
 
 
@@ -47,8 +52,8 @@ def check_dataset(dataset: Dataset, read_frames: bool = True) -> dict[str, Any]:
     found = each_tracklet(_inspect, tracklets, "reading", chunk=4) if read_frames else []
     contents = {tracklet: content for tracklet, (_, content) in zip(tracklets, found, strict=read_frames)}
     notes = list(dataset.notes)
-    if dataset.layout == "mars":
-        notes.append(f"Two of the identities are not people: {JUNK} is junk and {DISTRACTOR} the distractors.")
+    if dataset.layout in _REMARKS:
+        notes.append(_REMARKS[dataset.layout])
     if not identities(tracklets):
         notes.append(
             "The tracklets have no identities: they can be embedded and searched, but not trained on or scored."

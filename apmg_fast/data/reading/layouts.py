@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from apmg_fast.data.listing import entries
-from apmg_fast.data.reading import duke, mars, two_cameras
+from apmg_fast.data.reading import duke, market, mars, two_cameras
 from apmg_fast.data.reading.manifest import read_manifest
 from apmg_fast.data.reading.tree import read_tree
 from apmg_fast.data.records import SPLITS, Dataset, Tracklet, identities
@@ -19,8 +19,13 @@ _BENCHMARKS: list[tuple[Callable[[Path], bool], Reader]] = [
     (two_cameras.recognise_ilids, two_cameras.read_ilids),
     (two_cameras.recognise_prid, two_cameras.read_prid),
     (duke.recognise, duke.read),
+    (market.recognise, market.read),
 ]
-_USUAL_FOLDERS = {"mars", "ilids-vid", "i-lids-vid", "prid2011", "prid_2011", "dukemtmc-vidreid", "dukemtmc-videoreid"}
+_USUAL_FOLDERS = {
+    *("mars", "ilids-vid", "i-lids-vid", "prid2011", "prid_2011", "dukemtmc-vidreid", "dukemtmc-videoreid"),
+    *("market1501", "market-1501", "market-1501-v15.09.15"),
+}
+AS_TRACKLETS = ":tracklets"
 
 
 def _benchmarks(folder: Path) -> Iterator[tuple[Path, Reader]]:
@@ -55,23 +60,36 @@ def other_splits(path: Path) -> list[Tracklet]:
     return found
 
 
+def location(path: Path | str) -> Path:
+    """Where a data set lies on the disk: its path without AS_TRACKLETS."""
+    return Path(path) if Path(path).exists() else Path(str(path).removesuffix(AS_TRACKLETS))
+
+
+def _noting_junk(dataset: Dataset) -> Dataset:
+    if mars.JUNK not in identities(dataset.tracklets):
+        return dataset
+    return dataset.noting(f"Identity {mars.JUNK} counts as a person here. If it marks junk, leave those tracklets out.")
+
+
 def read_dataset(path: Path | str, split: int = 0) -> Dataset:
     """Read a benchmark's folder, a folder tree or a manifest. `split` picks one of a benchmark's ten.
 
     A folder that is neither a benchmark nor a labelled tree is read through its manifest.csv, if it has one.
+    Market-1501's test set is single images, unless `:tracklets` follows its path.
     """
-    path = Path(path).absolute()
+    as_tracklets, path = location(path) != Path(path), location(path).absolute()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
-    if path.is_file():
-        dataset = read_manifest(path)
-    elif found := list(_benchmarks(path)):
-        if len(found) > 1:
-            raise ValueError(f"{path} holds several data sets; name one of {', '.join(str(f) for f, _ in found)}")
+    found = [] if path.is_file() else list(_benchmarks(path))
+    if len(found) > 1:
+        raise ValueError(f"{path} holds several data sets; name one of {', '.join(str(f) for f, _ in found)}")
+    if as_tracklets and not (found and market.recognise(found[0][0])):
+        raise ValueError(f"{AS_TRACKLETS} is for Market-1501's folder, which {path} is not; leave it out")
+    if found:
         root, read = found[0]
-        dataset = read(root, split)
+        dataset = market.read_tracklets(root) if as_tracklets else read(root, split)
     else:
-        dataset = _read_own_folder(path)
+        dataset = _noting_junk(read_manifest(path) if path.is_file() else _read_own_folder(path))
     if not 0 <= split < dataset.splits:
         raise ValueError(f"{path} has no split {split}")
     return dataset
