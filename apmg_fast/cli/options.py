@@ -91,3 +91,6 @@ def print_scores(metrics: Mapping[str, Any], as_json: bool = False) -> None:
             name = result["protocol"] + (", re-ranked" if metrics["reranked"] else "")
             rows.append([name, *(f"{result[figure]:.4f}" for figure in figures), result["scored"], result["skipped"]])
         print_table(rows)
+        if ends := metrics.get("interval"):
+            spans = ", ".join(f"{name} {low:.4f} to {high:.4f}" for name, (low, high) in ends.items())
+            print(f"95% interval over {len(metrics['by_identity']['queries'])} identities: {spans}")

@@ -1,4 +1,4 @@
-"""`train` and `ablate`."""
+"""`train`, `ablate` and `compare`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,18 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, is_first_rank, print_scores, say
+from apmg_fast.cli.options import (
+    DATA_HELP,
+    add_json,
+    add_settings,
+    command,
+    given,
+    is_first_rank,
+    print_json,
+    print_scores,
+    print_table,
+    say,
+)
 from apmg_fast.models.config import MODELS, APMGConfig, MITWAConfig, ModelConfig
 from apmg_fast.retrieval.settings import Sampling, Scoring
 from apmg_fast.training.ablations import ABLATIONS
@@ -48,6 +59,22 @@ def ablate(options: argparse.Namespace) -> None:
         print(series.table(summaries), end="")
 
 
+def compare(options: argparse.Namespace) -> None:
+    """show how two runs differ in their settings and scores"""
+    from apmg_fast.training import comparison
+
+    result, names = comparison.compare(options.first, options.second), (options.first, options.second)
+    if options.json:
+        return print_json(result)
+    rows = [["", *names, "difference", "95% interval"]]
+    rows += [[name, *values, "", ""] for name, values in result["settings"].items()]
+    for name, difference in result["difference"].items():
+        span = "{:+.4f} to {:+.4f}".format(*result["interval"][name]) if result["interval"] else ""
+        rows.append([name, *(f"{score:.4f}" for score in result[name]), f"{difference:+.4f}", span])
+    print_table(rows)
+    say(f"{result['scored']} queries of {result['identities']} identities, {result['protocol']}.", *result["notes"])
+
+
 def _add_job(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
     parser.usage = "%(prog)s --data PATH --model NAME --out DIR [options]"
     parser.epilog = "Values in brackets are the defaults before a recipe changes them."
@@ -82,3 +109,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--only", nargs="+", metavar="VARIANT", help="just these variants of the set")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="N", help="(0 1 2)")
     _add_job(parser, without=("seed",))
+    parser = command(commands, "compare", compare)
+    parser.add_argument("first", type=Path, metavar="RUN", help="a run's folder, or a file with `evaluate --json`")
+    parser.add_argument("second", type=Path, metavar="RUN", help="another; differences are this one less the first")
+    add_json(parser)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from apmg_fast.data.content import Contents, keys
 from apmg_fast.data.records import Dataset
 from apmg_fast.metrics.distances import as_array, require_pairs, unit_distances, unit_rows
+from apmg_fast.metrics.intervals import by_identity, interval
 from apmg_fast.metrics.ranking import Codes, Tally, as_matrix, encode
 from apmg_fast.metrics.reranking import rerank
 
@@ -18,9 +21,11 @@ RANKS = (1, 5, 10, 20)
 _BLOCK = 1 << 25  # distances held at once
 
 
-def _keys(dataset: Dataset, contents: Contents | None) -> Sequence[Any]:
+def _keys(dataset: Dataset, contents: Contents | None) -> list[str]:
     """Equal for test tracklets that are the same one."""
-    return range(len(dataset.test)) if contents is None or dataset.has_own_protocols else keys(dataset.test, contents)
+    if contents is None or dataset.has_own_protocols:
+        return [f"{index} {tracklet.name}" for index, tracklet in enumerate(dataset.test)]
+    return keys(dataset.test, contents)
 
 
 def require_scorable(dataset: Dataset, exclude: str, reranked: bool = False, contents: Contents | None = None) -> None:
@@ -31,7 +36,7 @@ def require_scorable(dataset: Dataset, exclude: str, reranked: bool = False, con
         raise ValueError(
             f"scoring needs identities, and {len(unlabelled)} tracklets have none, such as {unlabelled[0]}"
         )
-    if exclude == "self" and dataset.queries != dataset.gallery and set(dataset.queries) & set(dataset.gallery):
+    if exclude == "self" and dataset.has_own_protocols and dataset.queries != dataset.gallery:
         raise ValueError(f"{dataset.layout}'s protocols fix what is excluded; leave out --exclude self")
     if reranked:
         require_pairs(len(dataset.queries), len(dataset.gallery), "score without --rerank, or with fewer queries")
@@ -65,21 +70,46 @@ def _tallies(dataset: Dataset, exclude: str, contents: Contents | None) -> list[
     return [Tally(ids, cameras, same, p.ap, np.isin(dataset.gallery, list(p.ignored))) for p in dataset.protocols]
 
 
-def _report(dataset: Dataset, tallies: Sequence[Tally], exclude: str, reranked: bool) -> dict[str, Any]:
-    """The first protocol's figures, with all of them under "protocols" if there are several."""
+def _nameless(labels: Sequence[str | None], same: Sequence[str]) -> list[str]:
+    """Each label as a digest of the tracklets that bear it, so that renaming and reordering change nothing."""
+    bearers: dict[str | None, list[str]] = {}
+    for label, key in zip(labels, same, strict=True):
+        bearers.setdefault(label, []).append(key)
+    digests = {label: _digest(sorted(group)) for label, group in bearers.items()}
+    return [digests[label] for label in labels]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _report(
+    dataset: Dataset, tallies: Sequence[Tally], exclude: str, reranked: bool, contents: Contents | None
+) -> dict[str, Any]:
+    """The first protocol's figures, with all of them under "protocols" if there are several. Two results with the
+    same "test_set" and "protocol" have the same people, in the same order, under "by_identity"."""
+    all_scores, same = [tally.scores() for tally in tallies], _keys(dataset, contents)
+    people = _nameless([tracklet.identity for tracklet in dataset.test], same)
+    cameras = _nameless([tracklet.camera for tracklet in dataset.test], same)
+    sides = [sorted((same[i], people[i], cameras[i]) for i in side) for side in (dataset.queries, dataset.gallery)]
+    tables = [
+        by_identity([people[dataset.queries[i]] for i in t.scored], t.precisions, [not rank for rank in t.first_ranks])
+        for t in tallies
+    ]
     results = [
         {
             "protocol": protocol.name if exclude == "same_camera" else "any-camera",
             "mAP": scores.mean_ap,
             **{f"rank{k}": scores.rank(k) for k in RANKS},
+            "interval": interval(table),
             "scored": scores.scored,
             "skipped": scores.skipped,
             "cmc": scores.cmc[:50].tolist(),
         }
-        for protocol, scores in zip(dataset.protocols, map(Tally.scores, tallies), strict=True)
+        for protocol, scores, table in zip(dataset.protocols, all_scores, tables, strict=True)
     ]
     others = {"protocols": {result["protocol"]: result for result in results}} if len(results) > 1 else {}
-    return {**results[0], "reranked": reranked, **others}
+    return {**results[0], "reranked": reranked, **others, "test_set": _digest(sides), "by_identity": tables[0]}
 
 
 def score_distances(
@@ -94,7 +124,7 @@ def score_distances(
     tallies = _tallies(dataset, exclude, contents)
     for tally in tallies:
         tally.add(as_matrix(distances))
-    return _report(dataset, tallies, exclude, False)
+    return _report(dataset, tallies, exclude, False, contents)
 
 
 def score_features(
@@ -118,7 +148,7 @@ def score_features(
             distances = unit_distances(query[start : start + step], gallery)
             for tally in tallies:
                 tally.add(distances)
-        return _report(dataset, tallies, exclude, False)
+        return _report(dataset, tallies, exclude, False, contents)
 
     # Ignored items must not serve as neighbours, so each distinct gallery is re-ranked by itself.
     by_gallery: dict[frozenset[int], NDArray[np.float32]] = {}
@@ -128,4 +158,4 @@ def score_features(
             by_gallery[protocol.ignored] = np.zeros((len(query), len(gallery)), np.float32)
             by_gallery[protocol.ignored][:, tally.kept] = result
         tally.add(by_gallery[protocol.ignored])
-    return _report(dataset, tallies, exclude, True)
+    return _report(dataset, tallies, exclude, True, contents)

@@ -76,6 +76,7 @@ class Tally:
         self.ids, self.cameras, self.keys, self.ap = ids, cameras, keys, ap
         self.kept = np.ones(len(ids[1]), bool) if ignore is None else ~ignore
         self.queries = 0
+        self.scored: list[int] = []  # the queries that have a match
         self.precisions: list[float] = []
         self.first_ranks: list[int] = []
 
@@ -99,6 +100,7 @@ class Tally:
             precision = hits / ranks
             if self.ap == "trapezoid":
                 precision = (precision + np.where(ranks > 1, (hits - 1) / np.maximum(ranks - 1, 1), 1)) / 2
+            self.scored.append(index)
             self.precisions.append(precision.sum() / len(right))
             self.first_ranks.append(ranks[0] - 1)
         self.queries += len(distances)
