@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 FIGURES = ("mAP", "rank1")
+PAIRED = (*FIGURES, "protocol", "scored", "test_set", "by_identity")  # what a comparison needs of a result
 LEVEL = 0.95
 _RESAMPLES = 2000
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from apmg_fast.files import interpreting, read_json
-from apmg_fast.metrics.intervals import FIGURES, LEVEL, paired_interval
+from apmg_fast.metrics.intervals import FIGURES, LEVEL, PAIRED, paired_interval
 from apmg_fast.models.checkpoint import FILE_NAME
 from apmg_fast.retrieval.settings import Sampling
 from apmg_fast.training.run_folder import METRICS, read_record
@@ -38,8 +38,7 @@ def _read(path: Path) -> _Result:
         if "by_identity" in scores:
             if record:
                 settings |= {name: record[name] for name in _RECORDED if name in record} | record["settings"]
-            names = (*FIGURES, "protocol", "scored", "test_set", "by_identity")
-            return _Result(settings, {name: scores[name] for name in names})
+            return _Result(settings, {name: scores[name] for name in PAIRED})
     raise ValueError(f"{file} has no scores for each identity; {rescore}")
 
 
