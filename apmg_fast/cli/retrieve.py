@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from apmg_fast.cli.data import add_part, add_split
 from apmg_fast.cli.options import DATA_HELP, add_settings, command, given, is_first_rank, print_json, print_table, say
+from apmg_fast.cli.score import add_false_accepts
 from apmg_fast.retrieval.settings import Machine, Sampling
 from apmg_fast.text import label
+
+if TYPE_CHECKING:
+    from apmg_fast.retrieval.found import Found, Match
 
 
 def embed(options: argparse.Namespace) -> None:
@@ -28,35 +33,50 @@ def embed(options: argparse.Namespace) -> None:
         say(f"{done.resumed} of the new ones were kept from an earlier attempt")
 
 
-def search(options: argparse.Namespace) -> None:
-    """rank one or more galleries for each query"""
-    from apmg_fast.data.tables import to_csv
-    from apmg_fast.retrieval.search import Match, search_files
-
-    page = {name: getattr(options, name) for name in ("report", "report_queries", "checkpoint", "overwrite")}
-    queries, galleries, results = search_files(
-        options.queries, options.galleries, options.top, options.other_cameras, **page
-    )
-
+def _described(found: Found) -> list[dict[str, Any]]:
     def described(match: Match) -> dict[str, Any]:
-        gallery = galleries[match.gallery]
-        where = {"gallery": label(str(gallery.path)), "row": match.item}
-        return {"name": gallery.name(match.item), "similarity": match.similarity, "hit": match.hit, **where}
+        gallery = found.galleries[match.gallery]
+        own = {"name": gallery.name(match.item), "similarity": match.similarity, "hit": match.hit}
+        where = {"gallery": label(str(gallery.path)), "row": match.item, **gallery.whereabouts(match.item)}
+        return {**own, "decision": found.decision(match), **where}
 
-    named = [(query, list(map(described, matches))) for query, matches in zip(queries.names, results, strict=True)]
+    rule = {"threshold": found.calibration.threshold, "centred": found.centred}
+    return [
+        {"query": query, "decision": found.decision(*matches), **rule, "matches": list(map(described, matches))}
+        for query, matches in zip(found.queries.names, found.results, strict=True)
+    ]
+
+
+def _rows(results: list[dict[str, Any]], extra: list[str]) -> list[list[Any]]:
+    verdicts = {True: "hit", False: "miss", None: ""}
+    return [["query", "rank", "match", "similarity", "verdict", *extra]] + [
+        [result["query"], rank, m["name"], round(m["similarity"], 4), verdicts[m["hit"]]]
+        + ["" if m[name] is None else m[name] for name in extra]
+        for result in results
+        for rank, m in enumerate(result["matches"], 1)
+    ]
+
+
+def search(options: argparse.Namespace) -> None:
+    """find photos, folders of frames or embedded tracklets in one or more galleries"""
+    from apmg_fast.data.tables import to_csv
+    from apmg_fast.retrieval.search import search_files
+
+    names = ("top", "other_cameras", "false_accepts", "centre_cameras", "report", "report_queries", "checkpoint")
+    choices = {name: getattr(options, name) for name in (*names, "overwrite") if name in options}
+    found = search_files(options.queries, options.galleries, **choices, **given(options, Machine))
+    results = _described(found)
+    extra = ["gallery"] if len(found.galleries) > 1 else []
+    extra += ["decision", "video", "track", "first_frame", "last_frame"]
     if options.format == "json":
-        return print_json([{"query": query, "matches": matches} for query, matches in named])
-    verdicts, extra = {True: "hit", False: "miss", None: ""}, ["gallery"] if len(options.galleries) > 1 else []
-    rows: list[tuple[Any, ...]] = [("query", "rank", "match", "similarity", "verdict", *extra)]
-    for query, matches in named:
-        rows += [
-            (query, rank, m["name"], round(m["similarity"], 4), verdicts[m["hit"]], *map(m.get, extra))
-            for rank, m in enumerate(matches, 1)
-        ]
-    if options.format == "csv":
-        print(to_csv(rows), end="")
+        print_json(results)
+    elif options.format == "csv":
+        print(to_csv(_rows(results, extra)), end="")
     else:
-        print_table(rows)
+        filled = [name for name in extra if any(m[name] is not None for r in results for m in r["matches"])]
+        print_table(_rows(results, filled))
+    sys.stdout.flush()
+    print(found.note, file=sys.stderr)
 
 
 def register(commands: Any) -> None:
@@ -68,20 +88,33 @@ def register(commands: Any) -> None:
     for owner in (if_it_exists, searching):
         owner.add_argument("--overwrite", action="store_true", help="replace the output file if it exists")
 
-    embedding.add_argument("--data", type=Path, metavar="PATH", required=True, help=DATA_HELP + "; labels are optional")
+    embedding.add_argument(
+        "--data", type=Path, metavar="PATH", required=True, help=DATA_HELP + ", or a photo; labels are optional"
+    )
     add_part(embedding)
     add_split(embedding)
     add_settings(embedding, "test clips (the checkpoint's unless given)", Sampling)
     add_settings(embedding, "execution", Machine)
 
-    searching.add_argument("queries", type=Path, help="a file from `embed`")
+    searching.add_argument("queries", type=Path, help="a file from `embed`, photos of one person, or folders of frames")
     searching.add_argument(
-        "galleries", type=Path, nargs="*", metavar="gallery", help="others; with none the queries search each other"
+        "galleries",
+        type=Path,
+        nargs="*",
+        metavar="gallery",
+        help="files from `embed`; with none, a file searches itself",
     )
     searching.add_argument("--top", type=int, default=10, metavar="K", help="matches for each query (10)")
     searching.add_argument("--other-cameras", action="store_true", help="leave out the query's own camera")
+    add_false_accepts(searching)
+    searching.add_argument(
+        "--centre-cameras",
+        action=argparse.BooleanOptionalAction,
+        help="take each camera's mean off the embeddings (if there are several that the model was not trained on)",
+    )
     searching.add_argument("--format", default="table", choices=("table", "json", "csv"), help="(table)")
     searching.add_argument("--json", dest="format", action="store_const", const="json", help="--format json")
     searching.add_argument("--report", type=Path, metavar="HTML", help="also write a page with the frames")
     searching.add_argument("--report-queries", type=int, default=30, metavar="N", help="queries on that page (30)")
-    searching.add_argument("--checkpoint", type=Path, help="for the page, if the checkpoint has moved")
+    searching.add_argument("--checkpoint", type=Path, help="for photos and the page, if the checkpoint has moved")
+    add_settings(searching, "execution, for photos and the page", Machine)

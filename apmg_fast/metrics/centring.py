@@ -12,15 +12,37 @@ from scipy import sparse
 from apmg_fast.metrics.distances import unit_rows
 from apmg_fast.metrics.ranking import encode
 
-# A camera's mean is taken as if it had this many more tracklets, all zero: that of a few is mostly their people.
+# A camera's mean is taken as if it had this many more tracklets: that of a few is mostly their people.
 SHRINKAGE = 5
+ENOUGH = 20  # tracklets, for a camera's mean to be mostly the camera's
+
+
+def camera_sums(vectors: NDArray[Any], cameras: NDArray[Any], count: int) -> NDArray[Any]:
+    """(count, D), from `vectors` (N, D) and their `cameras` (N,), which are numbers from 0."""
+    members = (np.ones(len(vectors), vectors.dtype), (cameras, np.arange(len(vectors))))
+    return sparse.csr_array(members, shape=(count, len(vectors))) @ vectors
 
 
 def camera_offsets(vectors: NDArray[Any], cameras: NDArray[Any], shrinkage: float = SHRINKAGE) -> NDArray[Any]:
-    """The shrunk mean of each camera's `vectors` (N, D), as (cameras, D). `cameras` (N,) are numbers from 0."""
+    """Each camera's mean, shrunk toward none."""
     counts = np.bincount(cameras)
-    shares = (1 / (counts[cameras] + shrinkage)).astype(vectors.dtype)
-    return sparse.csr_array((shares, (cameras, np.arange(len(vectors))))) @ vectors
+    return camera_sums(vectors, cameras, len(counts)) / (counts[:, None] + shrinkage).astype(vectors.dtype)
+
+
+def pooled_offsets(sums: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.float32]:
+    """Each camera's mean, shrunk toward the mean of all, which is therefore that of a camera with no tracklet."""
+    overall = sums.sum(0) / (counts.sum() + 1)  # short of the mean, so that a lone vector is not cancelled
+    return ((sums + SHRINKAGE * overall) / (counts[:, None] + SHRINKAGE)).astype(np.float32)
+
+
+def worth_centring(counts: NDArray[Any]) -> bool:
+    """For cameras that a model was not trained on, by their numbers of tracklets."""
+    return bool((counts >= ENOUGH).sum() > 1)
+
+
+def less_offsets(vectors: NDArray[Any], offsets: NDArray[Any], cameras: NDArray[Any]) -> NDArray[np.float32]:
+    """Unit vectors again."""
+    return unit_rows(vectors - offsets[cameras], np.float32)
 
 
 def centred(
@@ -30,4 +52,4 @@ def centred(
     if len(cameras) != len(vectors):
         raise ValueError(f"cameras has {len(cameras)} labels for {len(vectors)} vectors")
     codes = encode(list(cameras), [])[0]
-    return unit_rows(vectors - camera_offsets(vectors, codes, shrinkage)[codes], np.float32)
+    return less_offsets(vectors, camera_offsets(vectors, codes, shrinkage), codes)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from apmg_fast.data import Tracklet, read_dataset
+from apmg_fast.data import Dataset, Tracklet, read_dataset
 from apmg_fast.data.content import CHUNK, Content, read_content, read_contents, require_present
 from apmg_fast.data.provenance import provenance
 from apmg_fast.data.reading.layouts import other_splits
+from apmg_fast.data.reading.tree import is_photo, read_photos
 from apmg_fast.data.site import Site
 from apmg_fast.data.sketch import sketch
 from apmg_fast.data.workers import each_tracklet
@@ -30,11 +31,15 @@ def _row(tracklet: Tracklet, sampling: Sampling) -> _Row:
     return _Row(read_content(tracklet), beyond_key(tracklet, sampling), provenance(tracklet))
 
 
+def read_source(data: Path, split: int) -> Dataset:
+    """A data set, or one photo."""
+    return read_photos([data]) if is_photo(data) else read_dataset(data, split)
+
+
 def describe(
-    data: Path, part: str, split: int, site: Site, sampling: Sampling
+    data: Path, dataset: Dataset, part: str, split: int, site: Site, sampling: Sampling
 ) -> tuple[list[Tracklet], pa.Table, Source]:
-    """The tracklets to embed, their table but for its column `source`, and that source."""
-    dataset = read_dataset(data, split)
+    """The tracklets to embed of what `data` was read as, their table but for its column `source`, and that source."""
     tracklets = dataset.part(part)
     if not tracklets:
         raise ValueError(f"{data} has no {part} tracklets")

@@ -72,6 +72,10 @@ def label_table(columns: Mapping[str, Any]) -> pa.Table:
     return pa.table({name: columns.get(name, pa.nulls(count)) for name in SCHEMA.names}, SCHEMA)
 
 
+def with_source(table: pa.Table, index: int) -> pa.Table:
+    return table.set_column(SCHEMA.names.index("source"), "source", pa.repeat(pa.scalar(index, "int32"), len(table)))
+
+
 class Embeddings:
     """An open file, which stays as it was even if its path is replaced. Labels and vectors are read when asked for."""
 
@@ -128,8 +132,15 @@ class Embeddings:
     def name(self, index: int) -> str:
         return self.column("name")[index].as_py()
 
+    @functools.cached_property
+    def has_tracks(self) -> bool:
+        """Whether any tracklet was imported from a video."""
+        return self.column("video_id").null_count < len(self)
+
     def whereabouts(self, index: int) -> dict[str, Any]:
-        return {name: self.column(name)[index].as_py() for name in WHEREABOUTS}
+        """A tracklet's camera, and where it was cut from."""
+        known = WHEREABOUTS if self.has_tracks else ("camera",)
+        return {name: self.column(name)[index].as_py() if name in known else None for name in WHEREABOUTS}
 
     @functools.cached_property
     def names(self) -> list[str]:

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 
 from apmg_fast import ranks
 from apmg_fast.data import read_dataset
-from apmg_fast.data.content import Contents, read_contents, require_present
+from apmg_fast.data.content import Contents, keys, read_contents, require_present
 from apmg_fast.data.images import FrameError
 from apmg_fast.data.records import Dataset, Tracklet, identities
 from apmg_fast.data.site import Site
+from apmg_fast.metrics.centring import worth_centring
+from apmg_fast.metrics.open_set import FALSE_ACCEPTS, Labelled, require_rate, score_open_set
 from apmg_fast.metrics.protocols import require_scorable, score_features
+from apmg_fast.metrics.ranking import encode
 from apmg_fast.models.checkpoint import unfinished
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.settings import Scoring
@@ -90,12 +93,30 @@ def without_trained_identities(dataset: Dataset, site: Site, contents: Contents)
     )
 
 
+def _open_set(
+    dataset: Dataset, features: NDArray[Any], contents: Contents, scoring: Scoring, new_site: bool, false_accepts: float
+) -> dict[str, Any] | None:
+    """As `search` would decide, on the gallery of the data's first protocol."""
+    labels = [t.identity for t in dataset.test], [t.camera for t in dataset.test], keys(dataset.test, contents)
+    test = Labelled(features, *(encode(column, [])[0] for column in labels))
+    test.people[[tracklet.identity in dataset.not_people for tracklet in dataset.test]] = -1
+    gallery = test.take([index for index in dataset.gallery if index not in dataset.protocols[0].ignored])
+    centre = new_site and worth_centring(np.bincount(gallery.cameras))
+    return score_open_set(test.take(list(dataset.queries)), gallery, scoring.exclude != "self", centre, false_accepts)
+
+
 def evaluate_dataset(
-    embedder: Embedder, dataset: Dataset, scoring: Scoring, contents: Contents, known: Mapping[str, str] | None = None
+    embedder: Embedder,
+    dataset: Dataset,
+    scoring: Scoring,
+    contents: Contents,
+    known: Mapping[str, str] | None = None,
+    false_accepts: float = FALSE_ACCEPTS,
 ) -> dict[str, Any]:
     """The contents of metrics.json. `known` maps the data's cameras to the model's, and is given for a validation,
     which scores people whom the run has seen. Otherwise the model finds both cameras and people in `contents`."""
-    if known is None:
+    validation = known is not None
+    if not validation:
         known = embedder.site.recognise(contents)
         if known is not None:
             dataset = without_trained_identities(dataset, embedder.site, contents)
@@ -107,6 +128,7 @@ def evaluate_dataset(
         raise ValueError("all test embeddings are the same point, so no ranking exists: the model has collapsed")
     return {
         **score_features(dataset, features, scoring.exclude, scoring.rerank, contents),
+        "open_set": None if validation else _open_set(dataset, features, contents, scoring, not known, false_accepts),
         "model": embedder.model.name,
         "layout": dataset.layout,
         **embedder.sampling.values(),
@@ -115,8 +137,11 @@ def evaluate_dataset(
     }
 
 
-def evaluate_checkpoint(checkpoint: Path | str, data: Path | str, **settings: Any) -> dict[str, Any]:
+def evaluate_checkpoint(
+    checkpoint: Path | str, data: Path | str, *, false_accepts: float = FALSE_ACCEPTS, **settings: Any
+) -> dict[str, Any]:
     """Score a checkpoint. `settings` are `load`'s and the fields of `Scoring`. Under torchrun, every rank calls it."""
+    require_rate(false_accepts)
     chosen = {name: settings.pop(name) for name in Scoring.names() if name in settings}
     embedder, scoring = load(checkpoint, **settings), Scoring.pick(chosen)
     probe(embedder)
@@ -138,4 +163,4 @@ def evaluate_checkpoint(checkpoint: Path | str, data: Path | str, **settings: An
     if note := unfinished(Path(checkpoint)):
         dataset = dataset.noting(note)
     with ranks.joined(embedder.device):
-        return evaluate_dataset(embedder, dataset, scoring, contents)
+        return evaluate_dataset(embedder, dataset, scoring, contents, false_accepts=false_accepts)

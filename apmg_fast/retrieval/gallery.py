@@ -26,14 +26,14 @@ from apmg_fast.devices import pick_device
 from apmg_fast.models.checkpoint import checkpoint_file, fingerprint
 from apmg_fast.outputs import claimed, require_space
 from apmg_fast.retrieval.clips import embedded_frames
-from apmg_fast.retrieval.description import describe
+from apmg_fast.retrieval.description import describe, read_source
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import (
-    SCHEMA,
     Embeddings,
     Origin,
     Source,
     read_embeddings,
+    with_source,
     write_embeddings,
 )
 from apmg_fast.retrieval.evaluation import embed_tracklets, probe
@@ -78,7 +78,7 @@ def _load(checkpoint: Path, settings: Mapping[str, Any], old: Embeddings | None)
     return embedder, origin
 
 
-def _with_source(sources: Sequence[Source], new: Source) -> tuple[list[Source], int]:
+def _joined(sources: Sequence[Source], new: Source) -> tuple[list[Source], int]:
     """A data set that grew or moved takes its own earlier place."""
     for index, source in enumerate(sources):
         replaceable = source.split == new.split and (source.data == new.data or not os.path.exists(source.data))
@@ -140,15 +140,15 @@ def embed_data(
         old = read_embeddings(out) if append and out.exists() else None
         embedder, origin = _load(checkpoint, settings, old)
         width = probe(embedder)
-        tracklets, table, source = describe(data, part, split, embedder.site, embedder.sampling)
+        tracklets, table, source = describe(
+            data, read_source(data, split), part, split, embedder.site, embedder.sampling
+        )
         if old:
             is_new = pc.invert(pc.is_in(table["key"], old.column("key")))
             tracklets, table = list(itertools.compress(tracklets, is_new.to_pylist())), table.filter(is_new)
             deque(old.blocks(), maxlen=0)  # a broken row would otherwise be met after the work
-        sources, index = _with_source(old.sources if old else [], source)
-        table = table.set_column(
-            SCHEMA.names.index("source"), "source", pa.repeat(pa.scalar(index, "int32"), len(table))
-        )
+        sources, index = _joined(old.sources if old else [], source)
+        table = with_source(table, index)
 
         cameras = table["model_camera"].to_pylist()
         made_from = zip(table["key"].to_pylist(), table["clip_key"].to_pylist(), cameras, strict=True)

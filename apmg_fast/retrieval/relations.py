@@ -1,11 +1,11 @@
-"""What queries and gallery tracklets are to each other: the same tracklet, person or camera."""
+"""What queries and gallery items are to each other: the same tracklet, person or camera, or on screen together."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,21 +13,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from apmg_fast.data.sketch import same_data
+from apmg_fast.data.together import COLUMNS, Appearances
 from apmg_fast.retrieval.embeddings import Embeddings
 
 # Format version 1 has no keys. There a tracklet is known by its embedding, and by the end of its name.
 _SAME_EMBEDDING = 0.9999
 _NO_LABEL, _OTHER_LABEL = -1, -2  # a query's code and a gallery item's, which therefore never agree
-
-
-class Match(NamedTuple):
-    """Row `item` of the gallery at index `gallery`. `hit` is None unless both have identities in one data set, and
-    the galleries have some other tracklet of the query's."""
-
-    item: int
-    similarity: float
-    hit: bool | None
-    gallery: int
 
 
 def data_sets(files: Sequence[Embeddings]) -> list[NDArray[np.int64]]:
@@ -48,19 +39,24 @@ def _joined(files: Sequence[Embeddings], name: str) -> pa.ChunkedArray:
 
 
 class Relations:
-    """The galleries' tracklets are items, numbered through all of them in order."""
+    """The galleries' tracklets are items, numbered through all of them in order.
+
+    `groups` and `cameras` number the data sets and the cameras, of the queries and of the items. No camera is 0.
+    """
 
     def __init__(self, queries: Embeddings, galleries: Sequence[Embeddings], other_cameras: bool) -> None:
-        self.queries, self.galleries = queries, galleries
+        self.queries, self.galleries, self.other_cameras = queries, galleries, other_cameras
         self.starts = [0, *itertools.accumulate(map(len, galleries))]
         files = [queries, *galleries]
         groups = [group[file.column("source").to_numpy()] for group, file in zip(data_sets(files), files, strict=True)]
-        self._groups = groups[0], np.concatenate(groups[1:])
+        self.groups = groups[0], np.concatenate(groups[1:])
         self._keys = self._codes("key", by_data_set=False)
         self._identities = self._codes("identity")
         self._labelled = _joined(galleries, "identity").is_valid().to_numpy()
-        self._cameras = self._codes("camera") if other_cameras else None
-        self._repeated = self._repeats()
+        self.cameras = self._camera_codes()
+        imported = queries.has_tracks and any(gallery.has_tracks for gallery in galleries)
+        self._appearances = Appearances(*(_joined(files, name) for name in COLUMNS)) if imported else None
+        self.repeated = self._repeats()
         self._keyless = not all(file.has_keys for file in files)
         self._found_itself: dict[int, list[int]] = {}
         relevant = np.flatnonzero(self._identities[1] >= 0)
@@ -76,9 +72,16 @@ class Relations:
             return np.where(codes < 0, absent, codes + len(values) * groups) if by_data_set else codes
 
         return (
-            encode(self.queries.column(name), self._groups[0], _NO_LABEL),
-            encode(_joined(self.galleries, name), self._groups[1], _OTHER_LABEL),
+            encode(self.queries.column(name), self.groups[0], _NO_LABEL),
+            encode(_joined(self.galleries, name), self.groups[1], _OTHER_LABEL),
         )
+
+    def _camera_codes(self) -> list[NDArray[Any]]:
+        names = _joined([self.queries, *self.galleries], "camera")
+        values = names.drop_null().unique()
+        codes = pc.index_in(names, values).fill_null(-1).to_numpy()
+        codes = pa.array(codes + len(values) * np.concatenate(self.groups), mask=codes < 0)
+        return np.split(codes.dictionary_encode().indices.fill_null(-1).to_numpy() + 1, [len(self.queries)])
 
     def _repeats(self) -> NDArray[np.bool_]:
         """The items that an earlier gallery has too."""
@@ -94,10 +97,18 @@ class Relations:
         return gallery, item - self.starts[gallery]
 
     def _visible(self, query: int, items: NDArray[Any]) -> NDArray[np.bool_]:
-        visible = (self._keys[1][items] != self._keys[0][query]) & ~self._repeated[items]
-        if self._cameras is not None:
-            visible &= self._cameras[1][items] != self._cameras[0][query]
+        visible = (self._keys[1][items] != self._keys[0][query]) & ~self.repeated[items]
+        if self.other_cameras and (camera := self.cameras[0][query]):
+            visible &= self.cameras[1][items] != camera
+        if self._appearances is not None:
+            visible &= ~self._appearances.together(query, len(self.queries) + items)
         return visible
+
+    def most_candidates(self) -> int:
+        """The items that one query may be offered, at most."""
+        counts = np.bincount(self.cameras[1][~self.repeated], minlength=self.cameras[0].max() + 1)
+        hidden = np.where(self.cameras[0] > 0, counts[self.cameras[0]], 0).min() if self.other_cameras else 0
+        return int(counts.sum() - hidden)
 
     def candidates(self, query: int, items: NDArray[Any], similarities: NDArray[Any]) -> NDArray[np.bool_]:
         """Which of `items` the query may be offered."""
@@ -121,7 +132,7 @@ class Relations:
             own = np.setdiff1d(own, self._found_itself[query])
         if not self._visible(query, own).any():
             return [None] * len(items)
-        comparable = self._labelled[items] & (self._groups[1][items] == self._groups[0][query])
+        comparable = self._labelled[items] & (self.groups[1][items] == self.groups[0][query])
         return np.where(comparable, self._identities[1][items] == code, np.array(None)).tolist()
 
     def share_no_names(self) -> bool:
@@ -130,4 +141,4 @@ class Relations:
             any(file.column(name).null_count < len(file) for file in side for name in ("identity", "camera"))
             for side in ([self.queries], self.galleries)
         )
-        return not np.isin(self._groups[1], np.unique(self._groups[0])).any() and all(labelled)
+        return not np.isin(self.groups[1], np.unique(self.groups[0])).any() and all(labelled)

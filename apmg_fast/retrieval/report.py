@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +16,11 @@ from torch.nn import functional as F
 from apmg_fast.data import Tracklet
 from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.images import read_frame
-from apmg_fast.models.checkpoint import fingerprint
-from apmg_fast.retrieval.embedder import Embedder, load
+from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.retrieval.embeddings import Embeddings
+from apmg_fast.retrieval.found import Found
 from apmg_fast.retrieval.originals import Originals
 from apmg_fast.retrieval.page import Strip, frame_strip, tracklet_strip, write_page
-from apmg_fast.retrieval.relations import Match
-from apmg_fast.retrieval.settings import Sampling
 
 
 class _Diagnostics(NamedTuple):
@@ -58,35 +55,22 @@ def _diagnostics(embedder: Embedder, tracklet: Tracklet, camera: str | None) -> 
     )
 
 
-class Report:
-    """Reads the checkpoint, and then the frames, from where they were embedded."""
+def write_report(path: Path, found: Found, originals: Originals, count: int) -> None:
+    """Show the first `count` queries. The frames are read from where they were embedded."""
+    embedder, find = originals.embedder, functools.cache(originals.find)
+    picture = functools.cache(tracklet_strip)
 
-    def __init__(self, queries: Embeddings, galleries: Sequence[Embeddings], checkpoint: Path) -> None:
-        if not checkpoint.exists() or fingerprint(checkpoint) != queries.origin.checkpoint_sha256:
-            raise ValueError(
-                f"{checkpoint} is not the checkpoint that made {queries.path}; name that one with --checkpoint"
-            )
-        self.queries, self.galleries = queries, galleries
-        self.embedder = load(checkpoint, **Sampling.pick(queries.origin.sampling).values())
+    def view(file: Embeddings, row: int, where: str = "") -> dict[str, Any]:
+        return {"name": file.name(row) + where, "picture": picture(find(file, row)[0]), "row": file.whereabouts(row)}
 
-    def write(self, path: Path, results: Sequence[Sequence[Match]]) -> None:
-        """Show the first `len(results)` queries."""
-        originals = Originals(self.embedder)
-
-        find = functools.cache(originals.find)
-
-        @functools.cache
-        def view(file: Embeddings, row: int, is_query: bool) -> dict[str, Any]:
-            name = file.name(row) + (f" in {file.path}" if len(self.galleries) > 1 and not is_query else "")
-            return {"name": name, "picture": tracklet_strip(find(file, row)[0]), "row": file.whereabouts(row)}
-
-        sections = [
-            {
-                "query": view(self.queries, index, True),
-                "matches": [(match, view(self.galleries[match.gallery], match.item, False)) for match in matches],
-                "diagnostics": _diagnostics(self.embedder, *find(self.queries, index)),
-            }
-            for index, matches in enumerate(results)
-        ]
-        counts = {"queries": len(self.queries), "gallery": sum(map(len, self.galleries))}
-        write_page(path, "retrieval/report.html", sections=sections, model=self.embedder.model.name, **counts)
+    wheres = [f" in {gallery.path}" if len(found.galleries) > 1 else "" for gallery in found.galleries]
+    sections = [
+        {
+            "query": view(found.queries, index),
+            "decision": found.decision(*matches),
+            "matches": [(m, view(found.galleries[m.gallery], m.item, wheres[m.gallery])) for m in matches],
+            "diagnostics": _diagnostics(embedder, *find(found.queries, index)),
+        }
+        for index, matches in enumerate(found.results[:count])
+    ]
+    write_page(path, "retrieval/report.html", sections=sections, found=found, model=embedder.model.name)

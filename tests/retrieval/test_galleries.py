@@ -56,7 +56,9 @@ def test_search_is_exact_across_blocks_and_overlapping_galleries(tmp_path, monke
         [queries],
         [stored(tmp_path / "a", vectors[:25]), stored(tmp_path / "b", vectors[20:], first=20)],
     ):
-        for query, matches in enumerate(searching.search(queries, galleries, top, other_cameras)):
+        for query, matches in enumerate(
+            searching.search(queries, galleries, top, other_cameras, centre_cameras=False).results
+        ):
             order = np.argsort(-(vectors @ vectors[query]), kind="stable")
             wanted = [item for item in order if item != query and not (other_cameras and item % 2 == query % 2)]
             assert [int(galleries[match.gallery].name(match.item)) for match in matches] == wanted[:top]
@@ -154,7 +156,7 @@ def test_a_report_shows_matches_from_several_galleries(figures, strangers, embed
         embed(strangers, "b", "--test-frames", 2),
     ]
     options = ["--top", 48, "--format", "csv", "--report", tmp_path / "page.html", "--report-queries", 1]
-    assert cli("search", *files, *options).startswith('"query","rank","match","similarity","verdict","gallery"\n')
+    assert cli("search", *files, *options).startswith('"query","rank","match","similarity","verdict","gallery",')
     page = (tmp_path / "page.html").read_text()
     assert (page.count(f"in {files[1]}<small>"), page.count(f"in {files[2]}<small>")) == (18, 30)
 

@@ -1,15 +1,34 @@
-"""Read `[split/]identity/camera/tracklet/frames`, or any tree of unlabelled tracklets."""
+"""Read `[split/]identity/camera/tracklet/frames`, any tree of unlabelled tracklets, or photos."""
 
 from __future__ import annotations
 
+import mimetypes
+import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from apmg_fast.data.listing import frame_folders
+from apmg_fast.data.listing import IMAGE_SUFFIXES, frame_folders, natural
 from apmg_fast.data.records import SPLITS, Dataset, Tracklet, from_splits
 from apmg_fast.text import label
 
 LAYOUT = "[split/]identity/camera/tracklet/frames"
+
+
+def is_photo(path: Path) -> bool:
+    """By its name. Other kinds of image than a folder is searched for count too, since this one was asked for."""
+    kind = mimetypes.guess_type(path.name)[0] or ""
+    return (path.suffix.lower() in IMAGE_SUFFIXES or kind.startswith("image/")) and not path.is_dir()
+
+
+def read_photos(paths: Sequence[Path]) -> Dataset:
+    """Pictures of one person, as one tracklet in the order of their names."""
+    for path in paths:
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} does not exist")
+    frames = sorted({str(path.absolute()) for path in paths}, key=natural)
+    name = label(os.path.basename(frames[0])) + (f" and {len(frames) - 1} more" if len(frames) > 1 else "")
+    return from_splits("photos", paths[0], {"": [Tracklet(name, None, None, "", frames)]})
 
 
 def read_tree(root: Path) -> Dataset:
