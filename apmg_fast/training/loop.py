@@ -30,6 +30,7 @@ from apmg_fast.data.site import Site
 from apmg_fast.devices import pick_device
 from apmg_fast.errors import BackendError, DivergedError, StoppedError
 from apmg_fast.files import interpreting, read_json, write_json
+from apmg_fast.metrics.intervals import PAIRED
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.checkpoint import FILE_NAME, Checkpoint, load_checkpoint, on_host, save_checkpoint
 from apmg_fast.models.config import APMGConfig
@@ -61,7 +62,7 @@ class Progress:
     step: int = 0
     epoch_losses: list[float] = field(default_factory=list)
     history: list[dict[str, float]] = field(default_factory=list)
-    best: dict[str, float] | None = None  # the best validation so far
+    best: dict[str, Any] | None = None  # the best validation so far
 
 
 @contextlib.contextmanager
@@ -215,7 +216,7 @@ class Run:
             )
             record |= {"validation_mAP": scores["mAP"], "validation_rank1": scores["rank1"]}
             if progress.best is None or scores["mAP"] >= progress.best["mAP"]:
-                progress.best = {"epoch": epoch, "mAP": scores["mAP"], "rank1": scores["rank1"]}
+                progress.best = {"epoch": epoch, **{name: scores[name] for name in PAIRED}}
                 self.best_model = copy.deepcopy(self.learner.result)
         progress.epoch_losses = []
         progress.history.append(record)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from apmg_fast import __version__
+from apmg_fast.data.reading.layouts import location
 from apmg_fast.files import interpreting, locked, read_json, write_json, write_text
 from apmg_fast.models.checkpoint import FILE_NAME, STATE_NAME, load_checkpoint
 from apmg_fast.training.fine_tuning import inherited_settings
@@ -87,7 +88,7 @@ def _lost_frames(folder: Path, record: Mapping[str, Any], splits: Splits) -> int
 
 
 def require_outside_data(folder: Path, job: Job) -> None:
-    if folder.resolve().is_relative_to(job.data.resolve()):
+    if folder.resolve().is_relative_to(location(job.data).resolve()):
         raise ValueError(f"{folder} is inside the data, where its plots would pass for frames; choose another --out")
 
 

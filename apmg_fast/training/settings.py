@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from apmg_fast.models.config import ModelConfig, config_class, model_config
+from apmg_fast.models.config import ModelConfig, config_class, model_config, require_settings
 from apmg_fast.retrieval.settings import Machine, Sampling, Scoring
-from apmg_fast.settings import Settings, require_known, setting
+from apmg_fast.settings import Settings, setting
 from apmg_fast.training.recipes import recipe_values
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Training(Settings):
     seed: int = setting(0, "of initialisation, sampling and augmentation", low=0, high=2**31)
-    pretrained: bool = setting(True, "start from the backbone's ImageNet weights")
+    pretrained: bool = setting(True, "start from the backbone's pretrained weights")
     epochs: int = setting(120, "an epoch sees each identity once", low=1)
     identities_per_batch: int = setting(2, "P, over all ranks", low=2)
     clips_per_identity: int = setting(4, "K", low=1)
@@ -95,7 +95,7 @@ def _plain(value: Any) -> Any:
 def make_job(data: str | os.PathLike[str], model: str, recipe: str = "default", **settings: Any) -> Job:
     """`settings` override the recipe's, which override the defaults."""
     own = [name for name in config_class(model).names() if name not in FROM_DATA]
-    require_known(settings, own + [name for group in GROUPS for name in group.names()], model)
+    require_settings(model, settings, own + [name for group in GROUPS for name in group.names()])
     values = {**recipe_values(model, recipe), **{name: _plain(value) for name, value in settings.items()}}
     return Job(
         Path(data).absolute(),
