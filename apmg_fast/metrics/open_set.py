@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from apmg_fast.metrics.centring import camera_sums, less_offsets, pooled_offsets
 
 FALSE_ACCEPTS = 0.01
-MIN_PEOPLE = 20  # with 12 or 15, the measured rate was up to seven times the stated one
+MIN_PEOPLE = 20  # with 10, the measured rate was three times the stated one
 
 _SAMPLE, _RUN = 4096, 64  # tracklets; neighbours share people and moments, as they do in the whole gallery
 _BLOCK = 512  # rows of similarities held at once
@@ -19,15 +19,19 @@ _COUNTED = 10  # tracklets above a threshold, from which on it is counted rather
 _CAUTION = 30  # people. An estimate from this few is about twice too bold, so it aims at half the rate.
 _SPLITS = 5
 
-Strangers = Callable[[NDArray[Any], NDArray[Any]], NDArray[np.bool_]]
+Relation = Callable[[NDArray[Any], NDArray[Any]], NDArray[np.bool_]]
 
 
 class Calibration(NamedTuple):
-    """`threshold` is None if the `people` who have a known stranger in the gallery are too few."""
+    """`threshold` is None if the `people` who have a known stranger in the gallery are too few.
+
+    `kept` is the share of tracklets with another of their person that reach it with one, if enough people have two.
+    """
 
     false_accepts: float
     threshold: float | None
     people: int
+    kept: float | None = None
 
 
 def require_rate(false_accepts: float) -> None:
@@ -61,26 +65,32 @@ def _threshold(best: NDArray[Any], compared: NDArray[Any], candidates: int, rate
     return float(np.tanh(z.mean() + z.std() / rarity.std() * (-np.log(wanted) - rarity.mean())))
 
 
-def calibrate(
-    vectors: NDArray[Any], people: NDArray[Any], strangers: Strangers, candidates: int, false_accepts: float
-) -> Calibration:
-    """Let each of some unit `vectors` of a gallery play an absent query, which a real one's `candidates` outnumber.
-
-    `strangers(ones, others)` tells, for indices that broadcast, which are known to be different people.
-    """
+def _best(vectors: NDArray[Any], related: Relation) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The rows that are related to any other, their best similarity to one, and how many those are."""
     rows = np.arange(len(vectors))
-    best, compared = np.empty(len(rows), vectors.dtype), np.empty(len(rows), np.int64)
+    best, counts = np.empty(len(rows), vectors.dtype), np.empty(len(rows), np.int64)
     for start in range(0, len(rows), _BLOCK):
         block = slice(start, start + _BLOCK)
-        known = strangers(rows[block, None], rows) & (people[block, None] != people)
-        compared[block] = known.sum(1)
-        if compared[block].any():
-            best[block] = np.where(known, vectors[block] @ vectors.T, -1).max(1)
-    used = compared > 0
-    if (count := len(np.unique(people[used]))) < MIN_PEOPLE:
+        mask = related(rows[block, None], rows)
+        counts[block], columns = mask.sum(1), mask.any(0)
+        best[block] = np.where(mask[:, columns], vectors[block] @ vectors[columns].T, -1).max(1, initial=-1)
+    return rows[counts > 0], best[counts > 0], counts[counts > 0]
+
+
+def calibrate(
+    vectors: NDArray[Any], people: NDArray[Any], comparable: Relation, candidates: int, false_accepts: float
+) -> Calibration:
+    """Let each of some unit `vectors` of a gallery play an absent query. A real one has `candidates` to choose from.
+
+    `comparable(ones, others)` tells, for indices that broadcast, where `people` is known to be right about a pair.
+    """
+    rows, best, compared = _best(vectors, lambda a, b: comparable(a, b) & (people[a] != people[b]))
+    if (count := len(np.unique(people[rows]))) < MIN_PEOPLE:
         return Calibration(false_accepts, None, count)
-    rate = false_accepts * count / (count + _CAUTION)
-    return Calibration(false_accepts, _threshold(best[used], compared[used], max(candidates, 1), rate), count)
+    threshold = _threshold(best, compared, max(candidates, 1), false_accepts * count / (count + _CAUTION))
+    rows, best, _ = _best(vectors, lambda a, b: comparable(a, b) & (people[a] == people[b]) & (a != b))
+    kept = float((best > threshold).mean()) if len(np.unique(people[rows])) >= MIN_PEOPLE else None
+    return Calibration(false_accepts, threshold, count, kept)
 
 
 def rescaled(

@@ -64,13 +64,13 @@ def calibrate_search(
     appearances = Appearances(**where)
     across = relations.other_cameras and len(np.unique(cameras[labelled])) > 1
 
-    def strangers(ones: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
+    def comparable(ones: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
         known = labelled[ones] & labelled[others] & (groups[ones] == groups[others])
         if across:
             known &= cameras[ones] != cameras[others]
         return (known | appearances.together(ones, others)) & (keys[ones] != keys[others])
 
-    calibration = calibrate(vectors, people, strangers, relations.most_candidates(), false_accepts)
+    calibration = calibrate(vectors, people, comparable, relations.most_candidates(), false_accepts)
     if calibration.threshold is None or stand_ins is None:
         return calibration
     rows = np.random.default_rng(0).permutation(len(items))[:_STAND_INS]
@@ -78,4 +78,4 @@ def calibrate_search(
     if photos is None:
         return calibration
     threshold = rescaled(calibration.threshold, vectors, people, rows, centres.of_photos(photos))
-    return calibration._replace(threshold=threshold)
+    return calibration._replace(threshold=threshold, kept=None)

@@ -37,7 +37,7 @@ class Found(NamedTuple):
     @property
     def note(self) -> str:
         """What the similarities and decisions mean."""
-        false_accepts, threshold, people = self.calibration
+        false_accepts, threshold, people, kept = self.calibration
         centring = "Each camera's mean was taken off the embeddings. " if self.centred else ""
         if threshold is None:
             return (
@@ -45,8 +45,9 @@ class Found(NamedTuple):
                 f"{MIN_PEOPLE} labelled people in the gallery, or {MIN_PEOPLE} tracks that were on screen with "
                 f"another; it has {people}."
             )
+        present = "" if kept is None else f", and {kept:.0%} of those for someone who is"
         return (
             f"{centring}A match has a similarity above {threshold:.4f}. Judging by {people:,} of the gallery's people "
-            f"or tracks, about {100 * false_accepts:g}% of queries for someone who is not in it will get one. "
-            '"No match" does not show that they are absent.'
+            f"or tracks, about {100 * false_accepts:g}% of queries for someone who is not in it get one{present}. "
+            '"No match" does not show that a person is absent.'
         )

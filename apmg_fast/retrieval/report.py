@@ -73,4 +73,7 @@ def write_report(path: Path, found: Found, originals: Originals, count: int) -> 
         }
         for index, matches in enumerate(found.results[:count])
     ]
-    write_page(path, "retrieval/report.html", sections=sections, found=found, model=embedder.model.name)
+    labelled = any(match.hit is not None for matches in found.results[:count] for match in matches)
+    write_page(
+        path, "retrieval/report.html", sections=sections, found=found, labelled=labelled, model=embedder.model.name
+    )

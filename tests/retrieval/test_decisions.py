@@ -58,6 +58,13 @@ def test_absent_people_match_at_the_stated_rate_and_present_ones_are_kept(file, 
     assert accepted(search(file("q", seen(range(100), 3)), gallery, 1, false_accepts=rate)) > 0.95
 
 
+def test_the_gallery_tells_how_many_true_matches_are_kept(file):
+    gallery = file("g", seen(range(300), 1, noise=0.5))
+    found = search(gallery, [gallery], 1, centre_cameras=False)
+    kept = np.mean([best.hit and found.decision(best) == "match" for (best,) in found.results])
+    assert 0.2 < kept < 0.9 and found.calibration.kept == pytest.approx(kept, abs=0.01) and f"{kept:.0%}" in found.note
+
+
 def test_a_gallery_with_no_labels_raises_the_threshold_and_a_copy_does_not(file):
     queries, labelled = file("q", seen([0], 2)), file("g", seen(range(100), 1))
     bare = file("b", seen(range(100, 1000), 3), "other", identity=[None] * 1800)
@@ -73,7 +80,7 @@ def test_imported_tracks_are_strangers_only_if_they_were_on_screen_together(file
     assert accepted(search(file("q", seen(range(2000, 3000), 2)), gallery, 1)) < 0.02
     assert accepted(search(file("q", seen(range(100), 3, noise=0.1)), gallery, 1)) > 0.9
     apart = search(gallery[0], [file("a", seen(range(400), 1), **imported(800, length=2))], 1)
-    assert apart.calibration[1:] == (None, 0) and apart.decision(*apart.results[0]) is None
+    assert apart.calibration[1:] == (None, 0, None) and apart.decision(*apart.results[0]) is None
 
 
 def test_a_track_on_screen_with_the_query_is_never_offered(file):

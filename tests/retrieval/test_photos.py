@@ -54,7 +54,7 @@ def test_the_page_shows_a_photo_once_and_says_when_each_track_was_seen(data, emb
     page = (tmp_path / "page.html").read_text("utf-8")
     pictures = [Image.open(io.BytesIO(base64.b64decode(text))) for text in re.findall(r'base64,([^"]*)', page)]
     assert [2 * p.width // p.height for p in pictures] == [1, *[5] * 11, 1, 1]
-    assert "hall.mp4, track 0, frames 1–5, 16:40–1:23:20" in page and "<details>" in page
+    assert "hall.mp4, track 0, frames 1–5, 16:40–1:23:20" in re.sub("</?span.*?>", "", page) and "<details>" in page
 
 
 def test_pictures_that_cannot_be_searched_get_the_reason(data, model, embed, tmp_path, cli):
