@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from apmg_fast.metrics.distances import unit_rows
 from apmg_fast.metrics.ranking import encode
 
 # A camera's mean is taken as if it had this many more tracklets: that of a few is mostly their people.
@@ -41,8 +40,11 @@ def worth_centring(counts: NDArray[Any]) -> bool:
 
 
 def less_offsets(vectors: NDArray[Any], offsets: NDArray[Any], cameras: NDArray[Any]) -> NDArray[np.float32]:
-    """Unit vectors again."""
-    return unit_rows(vectors - offsets[cameras], np.float32)
+    """Unit vectors again. A search does this to every block, so it makes just one new array."""
+    rows = offsets.astype(np.float32, copy=False)[cameras]
+    np.subtract(vectors, rows, out=rows)
+    rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(min=1e-12)[:, None]
+    return rows
 
 
 def centred(

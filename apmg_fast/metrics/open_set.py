@@ -72,7 +72,8 @@ def _best(vectors: NDArray[Any], related: Relation) -> tuple[NDArray[Any], NDArr
     for start in range(0, len(rows), _BLOCK):
         block = slice(start, start + _BLOCK)
         mask = related(rows[block, None], rows)
-        counts[block], columns = mask.sum(1), mask.any(0)
+        counts[block], needed = mask.sum(1), mask.any(0)
+        columns = slice(None) if needed.all() else needed  # a slice copies nothing
         best[block] = np.where(mask[:, columns], vectors[block] @ vectors[columns].T, -1).max(1, initial=-1)
     return rows[counts > 0], best[counts > 0], counts[counts > 0]
 

@@ -16,8 +16,9 @@ from apmg_fast.data.images import open_image
 from apmg_fast.data.reading.tree import is_photo, read_photos
 from apmg_fast.retrieval.description import describe
 from apmg_fast.retrieval.embedder import Embedder
-from apmg_fast.retrieval.embeddings import SCHEMA, Embeddings, Source, with_source, write_embeddings
+from apmg_fast.retrieval.embeddings import SCHEMA, Embeddings, Source, label_table, with_source, write_embeddings
 from apmg_fast.retrieval.evaluation import embed_tracklets
+from apmg_fast.text import label
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +49,9 @@ class Photos(Embeddings):
         tables, sources = [], []
         for index, (path, dataset) in enumerate(datasets.items()):
             tracklets, table, source = describe(path, dataset, "all", 0, embedder.site, embedder.sampling)
+            if path not in photos:  # as it was given, since many folders have one name
+                names = [path] if len(tracklets) == 1 else [path / tracklet.name for tracklet in tracklets]
+                table = label_table(table.to_pydict() | {"name": [label(str(name)) for name in names]})
             self.tracklets += tracklets
             tables.append(with_source(table, index))
             sources.append(source)

@@ -32,7 +32,7 @@ def test_photos_are_one_query_and_each_folder_another(data, strangers, model, em
     gallery, folder = embed(data, "e", "--test-flip"), strangers / "test" / FIRST
     photos, vectors = sorted(folder.iterdir()), read_embeddings(gallery).rows()
     found = search(photos[1], folder, photos[0], gallery) | search(photos[4], gallery)
-    assert list(found) == ["0001.jpg and 1 more", "t1", "0005.jpg"]
+    assert list(found) == ["0001.jpg and 1 more", str(folder), "0005.jpg"]
     queries = load(model, device="cpu", test_flip=True).embed([photos[:2], photos, photos[4:]])
     for matches, query in zip(found.values(), queries, strict=True):
         np.testing.assert_allclose([m["similarity"] for m in matches], np.sort(vectors @ query)[::-1], atol=1e-5)
