@@ -24,15 +24,26 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    in_use = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return in_use and torch.cpu._is_avx512_bf16_supported()
+
+
 def pick_dtype(precision: str, device: torch.device, *, training: bool) -> torch.dtype:
-    """`auto` is the half precision that the hardware has. On a CPU only training uses it, so that
-    embeddings agree between machines, batch sizes and the exported model."""
-    if precision != "auto":
+    """`auto` is the 16-bit type that the hardware has. Training wants bf16's range, and inference fp16's digits.
+    For `int8` this is the type of all but the products."""
+    if precision in _DTYPES:
         return _DTYPES[precision]
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if training and native else torch.float32
+        return torch.bfloat16 if training and _has_bf16(device) else torch.float16
+    return torch.float32 if precision == "int8" else wide_dtype(device)
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The fastest type with fp32's range."""
+    return torch.bfloat16 if _has_bf16(device) else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -27,6 +27,7 @@ TESTS = [
     "tests/models/test_modules.py",
     "tests/models/test_head.py",
     "tests/models/test_fast_blocks.py",
+    "tests/models/test_int8.py",
     "tests/test_on_gpu.py",
 ]
 # The caching allocator would hide a stray access inside its own large blocks.
@@ -35,6 +36,7 @@ UNCACHED = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
 FEW_COMPILERS = (("TORCHINDUCTOR_COMPILE_THREADS", "4"), ("OMP_NUM_THREADS", "1"))
 OUR_KERNELS = (
     "partition|summarise|softsort|score_|token_|stripe_softmax|cosine_pool|add_norm|packed_attention|gelu_product"
+    "|round_tokens|int8_product"
 )
 
 

@@ -24,7 +24,7 @@ from bench.compiling import compile_instead_of_launching, compilers, describe, h
 
 INTERPRETED = triton.knobs.runtime.interpret
 TRIES = 2 if INTERPRETED else 20
-SMALL = {"height": 16, "length": 17, "hidden": 16, "heads": 1, "width": 96}
+SMALL = {"height": 16, "length": 17, "hidden": 16, "heads": 1, "width": 96, "outputs": 16}
 
 
 def recorded_calls(device):
@@ -47,7 +47,10 @@ def recorded_calls(device):
 def neighbours(name, half):
     """The shipped tiles; then those that differ from the first in one field, in two, and so on."""
     shipped = HALF[name] if half else (FLOAT[name],)
-    first, least = shipped[0], {"add_norm": 1, "add_norm_gradient": 1}.get(name, 64 if "gelu" in name else 16)
+    first, least = (
+        shipped[0],
+        {"add_norm": 1, "add_norm_gradient": 1}.get(name, 64 if "gelu" in name or "int8" in name else 16),
+    )
     sides = [
         [first.outer, *(size for size in (first.outer * 2, first.outer // 2) if size >= least)],
         *(

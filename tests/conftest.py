@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# So that `auto` means fp32 on every CPU, and embeddings can be compared closely. PyTorch reads it once.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

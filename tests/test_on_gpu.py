@@ -23,7 +23,7 @@ GPU = torch.device("cuda", 0)
 def test_256_frames_repeat_bit_for_bit(backend, name, monkeypatch):
     monkeypatch.setitem(trial.FRAMES, "cuda", 256)
     call = OPS[name].example_call(GPU, torch.bfloat16)
-    if name in ("add_norm", "packed_attention", "mlp") and (reason := backends.refusal(backend, call)):
+    if name in ("add_norm", "packed_attention", "mlp", "int8_linear") and (reason := backends.refusal(backend, call)):
         pytest.skip(reason)
     full = trial.Trial(call)
     for variant in backends.variants(backend, call.dtype):

@@ -15,6 +15,7 @@ from apmg_fast import create_model, nn, ops
 from apmg_fast.models.checkpoint import Checkpoint
 from apmg_fast.ops import backends, constants, registration
 from apmg_fast.retrieval.embedder import Embedder
+from apmg_fast.retrieval.settings import Machine
 from apmg_fast.training.learner import Learner
 from tests.harness import pretend_cuda
 from tests.harness.alterations import perturbed, results
@@ -149,26 +150,28 @@ def test_a_training_step_never_waits_and_matches_the_cpus(pretending, name, prec
     assert got[0] == pytest.approx(losses(name, "cpu", "fp32")[0][0], rel=0.05)
 
 
-def embeddings(name, device):
-    job = small_job(
-        "unused",
-        name,
-        device=device,
-        precision="auto" if device == "cuda" else "fp32",
-        workers=0,
-        batch_frames=6,
-        test_flip=True,
-    )
+def embeddings(name, device, precision="fp32"):
+    job = small_job("unused", name, test_flip=True)
+    machine = Machine(device, precision=precision, workers=0, batch_frames=6)
     torch.manual_seed(0)
-    embedder = Embedder(Checkpoint(create_model(name, False, **job.config.values())), job.sampling, job.execution)
+    embedder = Embedder(Checkpoint(create_model(name, False, **job.config.values())), job.sampling, machine)
     tracklets = np.random.default_rng(0).integers(256, size=(5, 3, 64, 32, 3), dtype=np.uint8)
-    vectors, waits = embedder.embed(list(tracklets)), list(pretend_cuda.waits)
+    vectors, waits = embedder.embed([*tracklets, tracklets[0, :2]]), list(pretend_cuda.waits)
+    boxes = embedder.embed_boxes(tracklets[0, 0], [[0, 0, 20, 50], [9, 9, 32, 30]], channels="bgr")
     assert embedder.model(torch.randn(1, 3, 3, 64, 32).to(device)).isfinite().all(), "the model needs autocast"
-    return vectors, waits
+    return np.concatenate([vectors, boxes]), waits
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_the_embedder_never_blocks_on_a_copy_and_matches_the_cpus(pretending, name):
-    got, waits = pretending(embeddings, name, "cuda")
+    got, waits = pretending(embeddings, name, "cuda", "auto")
     assert not waits and (got * embeddings(name, "cpu")[0]).sum(1).min() > 0.999
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_int8_matches_the_cpus_full_model_and_a_resnet_is_refused(pretending):
+    got, _ = pretending(embeddings, "apmg_tiny", "cuda", "int8")
+    assert (got * embeddings("apmg_tiny", "cpu")[0]).sum(1).min() > 0.999
+    with pytest.raises(ValueError, match="int8 only on a CPU"):
+        pretending(embeddings, "mitwa_resnet18", "cuda", "int8")

@@ -16,7 +16,7 @@ from apmg_fast.files import writing
 
 MAX_PIXELS = 50_000_000
 
-Frame = str | os.PathLike[str] | NDArray[Any]
+Frame = str | os.PathLike[str] | NDArray[Any] | Image.Image
 
 
 class FrameError(ValueError):
@@ -33,15 +33,19 @@ def _from_deep_grey(image: Image.Image) -> Image.Image:
     return Image.fromarray((pixels >> 8).astype(np.uint8)).convert("RGB")
 
 
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        return _from_deep_grey(image)
+    return image if image.mode == "RGB" else image.convert("RGBA").convert("RGB")
+
+
 def open_image(path: str | os.PathLike[str]) -> Image.Image:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"{image.width} x {image.height} is past the limit of {MAX_PIXELS:,} pixels")
             ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith(("I", "F")):
-                return _from_deep_grey(image)
-            return image if image.mode == "RGB" else image.convert("RGBA").convert("RGB")
+            return _as_rgb(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "the file is missing" if isinstance(error, FileNotFoundError) else error
         raise FrameError(f"cannot read frame {os.fspath(path)}: {reason}") from error
@@ -74,14 +78,33 @@ def is_blank(path: str) -> bool:
         return True
 
 
+def require_pixels(frame: Any) -> None:
+    """Of an array or a tensor."""
+    if not str(frame.dtype).endswith("uint8") or frame.ndim != 3 or frame.shape[2] != 3 or 0 in frame.shape:
+        raise FrameError(
+            f"a frame must be a uint8 RGB array (height, width, 3), got {frame.dtype} {tuple(frame.shape)}"
+        )
+
+
+def as_image(frame: Frame) -> Image.Image:
+    """An image file, a Pillow image or an RGB array, upright and in RGB."""
+    if isinstance(frame, str | os.PathLike):
+        return open_image(frame)
+    if isinstance(frame, np.ndarray):
+        require_pixels(frame)
+        return Image.fromarray(frame)
+    if not isinstance(frame, Image.Image):
+        raise FrameError(f"a frame must be a path, a Pillow image, an array or a tensor, not a {type(frame).__name__}")
+    try:
+        frame.load()
+        return _as_rgb(ImageOps.exif_transpose(frame) if frame.getexif() else frame)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise FrameError(f"cannot read a Pillow image: {error}") from error
+
+
 def read_frame(frame: Frame, height: int, width: int) -> NDArray[np.uint8]:
-    """An image file or an RGB array, as (height, width, 3)."""
-    if not isinstance(frame, np.ndarray):
-        image = open_image(frame)
-    elif frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] == 3 and frame.size:
-        image = Image.fromarray(frame)
-    else:
-        raise FrameError(f"a frame must be a uint8 RGB array (height, width, 3), got {frame.dtype} {frame.shape}")
+    """`as_image`, as (height, width, 3)."""
+    image = as_image(frame)
     if image.size != (width, height):
         image = image.resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(image)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from timm.layers import resample_abs_pos_embed
@@ -154,8 +154,12 @@ class APMG(VideoModel):
     def new_modules(self) -> list[nn.Module]:
         return [] if self.cameras is None else [self.cameras]
 
-    def freeze(self, dtype: torch.dtype | None = None) -> Self:
-        frozen = super().freeze(dtype)
-        if isinstance(frozen.embed, CAPEmbed | UnsortedEmbed):
-            frozen.embed = frozen.embed.freeze((self.mean, self.std))
-        return frozen
+    @property
+    def feature_width(self) -> int:
+        return sum(self.config.stripes) * self.positions.shape[-1]
+
+    def _fold(self, dtype: torch.dtype, int8: bool) -> None:
+        if isinstance(self.embed, CAPEmbed | UnsortedEmbed):
+            self.embed = self.embed.freeze((self.mean, self.std))
+        if int8:
+            self.blocks.use_int8()

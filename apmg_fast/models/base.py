@@ -61,6 +61,15 @@ class VideoModel(nn.Module, abc.ABC):
     def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation: ...
 
     @abc.abstractmethod
+    def _fold(self, dtype: torch.dtype, int8: bool) -> None:
+        """Do once, in place, what every call would otherwise do to the weights."""
+
+    @property
+    @abc.abstractmethod
+    def feature_width(self) -> int:
+        """The number of values in a clip's features."""
+
+    @abc.abstractmethod
     def criterion(self, identities: int) -> nn.Module:
         """A new loss module, called with features and labels."""
 
@@ -87,14 +96,16 @@ class VideoModel(nn.Module, abc.ABC):
     def _normalised(self, video: Tensor) -> Tensor:
         return normalise(video, (self.mean, self.std), next(self.parameters()).dtype)
 
-    def freeze(self, dtype: torch.dtype | None = None) -> Self:
+    def freeze(self, dtype: torch.dtype | None = None, *, int8: bool = False) -> Self:
         """An inference copy with the same `state_dict`, which does not follow later changes to this model.
 
         With a 16-bit `dtype` it runs under that autocast, and its linear layers are cast once instead of at every call.
+        With `int8`, the backbone multiplies in 8-bit integers.
         """
         frozen = copy.deepcopy(self).eval().requires_grad_(False)
         frozen.precision = dtype if dtype in HALVES else None
         for module in frozen.modules():
             if dtype is not None and isinstance(module, nn.Linear):
                 module.to(dtype)
+        frozen._fold(dtype or next(self.parameters()).dtype, int8)
         return frozen

@@ -14,6 +14,7 @@ from apmg_fast.models.base import Explanation, VideoModel
 from apmg_fast.models.config import MITWAConfig
 from apmg_fast.models.repeats import each_once, repeated
 from apmg_fast.nn import ReIDLoss
+from apmg_fast.nn.convolutions import fold_norms
 from apmg_fast.ops.mitwa import stripe_bounds
 
 _FUSION_REDUCTION = 16
@@ -81,7 +82,8 @@ class MITWA(VideoModel):
         """Fused features (B, T, C + parts * D), and the last map's mean activation (B, T, rows, columns)."""
         frames = self._normalised(each_once(video, distinct)[None])[0]
         maps = self._run(self.trunk, self.stem(frames.contiguous(memory_format=torch.channels_last)))
-        features = self.whole(maps).mean((2, 3))
+        # With fixed statistics the global branch is affine, so the mean may come first.
+        features = self.whole(maps if self.whole[1].training else maps.mean((2, 3), keepdim=True)).mean((2, 3))
         if self.config.part_count:
             maps = self._run(self.conv5, maps)
             # Slices rather than adaptive pooling, whose backward pass on a GPU is not deterministic.
@@ -117,6 +119,20 @@ class MITWA(VideoModel):
     def _explain(self, video: Tensor, cameras: Tensor | None) -> Explanation:
         activations = self._frame_features(video)[1]
         return Explanation(self._weights(activations, None), activations, None)
+
+    @property
+    def feature_width(self) -> int:
+        return self.channels + self.config.part_count * self.config.part_width
+
+    def _fold(self, dtype: torch.dtype, int8: bool) -> None:
+        if int8 and (dtype != torch.float32 or type(self.stem[2]) is not nn.ReLU):
+            raise ValueError(
+                f"int8 needs a ResNet with ReLU, and fp32 around it; got {self.config.backbone} in {dtype}"
+            )
+        if int8 or self.backend != "reference":
+            fold_norms(self.stem, dtype)
+            for layers in (self.trunk, self.conv5) if self.config.part_count else (self.trunk,):
+                fold_norms(layers, torch.int8 if int8 else dtype)
 
     def criterion(self, identities: int) -> nn.Module:
         return _BranchLoss(self.config, self.channels, identities)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils.checkpoint import checkpoint
 
 from apmg_fast.nn.plain import alteration, block_refusal, drop_probability, is_standard
+from apmg_fast.ops import int8
 from apmg_fast.ops.add_norm import Branch, add_norm
 from apmg_fast.ops.arguments import require_choice, without_autocast
 from apmg_fast.ops.choice import is_exporting
@@ -30,31 +32,46 @@ class _Layer(NamedTuple):
     """One call's weights for a block, with its layer scales folded in."""
 
     block: Any
-    qkv: Weight
-    out: Weight
+    dtype: torch.dtype
+    qkv: Weight | int8.Rounded
+    out: Weight | int8.Rounded
     out_bias: Tensor
-    up: Weight
-    down: Weight
+    up: Weight | int8.Rounded
+    down: Weight | int8.Rounded
     down_bias: Tensor
 
 
-def _scaled(layer: nn.Linear, scale: Any, dtype: torch.dtype) -> tuple[Weight, Tensor]:
+def _is_rounded(layer: nn.Module) -> bool:
+    return "levels" in layer._buffers
+
+
+def _weight(layer: Any, dtype: torch.dtype, gamma: Tensor | None = None) -> Weight | int8.Rounded:
+    if _is_rounded(layer):
+        return int8.Rounded(layer.levels, layer.steps if gamma is None else layer.steps * gamma)
+    return Weight.of(layer.weight if gamma is None else layer.weight * gamma[:, None], dtype)
+
+
+def _scaled(layer: nn.Linear, scale: Any, dtype: torch.dtype) -> tuple[Weight | int8.Rounded, Tensor]:
     if type(scale) is nn.Identity:
-        return Weight.of(layer.weight, dtype), layer.bias
-    return Weight.of(layer.weight * scale.gamma[:, None], dtype), layer.bias * scale.gamma
+        return _weight(layer, dtype), layer.bias
+    return _weight(layer, dtype, scale.gamma), layer.bias * scale.gamma
 
 
 def _layer(block: Any, dtype: torch.dtype) -> _Layer:
-    qkv, up = Weight.of(block.attn.qkv.weight, dtype), Weight.of(block.mlp.fc1.weight, dtype)
-    return _Layer(
-        block, qkv, *_scaled(block.attn.proj, block.ls1, dtype), up, *_scaled(block.mlp.fc2, block.ls2, dtype)
-    )
+    out, down = _scaled(block.attn.proj, block.ls1, dtype), _scaled(block.mlp.fc2, block.ls2, dtype)
+    return _Layer(block, dtype, _weight(block.attn.qkv, dtype), *out, _weight(block.mlp.fc1, dtype), *down)
+
+
+def _is_plain(block: Any) -> bool:
+    return block_refusal(block) is None and is_standard(block) and block.attn.scale > 0
+
+
+def _has_gelu(block: Any) -> bool:
+    return type(block.mlp.act) is nn.GELU and block.mlp.act.approximate == "none"
 
 
 def _is_understood(block: Any) -> bool:
-    if block_refusal(block) is not None or not is_standard(block):
-        return False
-    return type(block.mlp.act) is nn.GELU and block.mlp.act.approximate == "none" and block.attn.scale > 0
+    return _is_plain(block) and (_has_gelu(block) or _is_rounded(block.mlp.fc1))
 
 
 def _factors(drop_path: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -74,14 +91,21 @@ def _step(
     layer: _Layer, first: Tensor | None, second: Tensor | None, backend: str, stream: Tensor, branch: Branch | None
 ) -> tuple[Tensor, Branch]:
     """One block. Its last branch is left for the next norm to add."""
-    block, dtype = layer.block, layer.qkv.rounded.dtype
+    block, dtype = layer.block, layer.dtype
+
+    def project(x: Tensor, weight: Weight | int8.Rounded, bias: Tensor | None = None) -> Tensor:
+        return linear(x, weight, bias) if isinstance(weight, Weight) else int8.linear(x, weight, bias, backend)
 
     def attend(x: Tensor) -> Tensor:
-        qkv = linear(x, layer.qkv, block.attn.qkv.bias).unflatten(2, (3, block.attn.num_heads, -1))
-        return linear(packed_attention(qkv, block.attn.scale, backend), layer.out)
+        qkv = project(x, layer.qkv, block.attn.qkv.bias).unflatten(2, (3, block.attn.num_heads, -1))
+        return project(packed_attention(qkv, block.attn.scale, backend), layer.out)
 
     def widen(x: Tensor) -> Tensor:
-        return mlp(x, layer.up, block.mlp.fc1.bias, layer.down, backend)
+        if isinstance(layer.up, Weight):
+            assert isinstance(layer.down, Weight)
+            return mlp(x, layer.up, block.mlp.fc1.bias, layer.down, backend)
+        hidden = int8.linear(x, layer.up, block.mlp.fc1.bias, backend, gelu=_has_gelu(block))
+        return project(hidden if _has_gelu(block) else block.mlp.act(hidden), layer.down)
 
     with without_autocast(stream):
         stream, x = add_norm(stream, branch, block.norm1.weight, block.norm1.bias, block.norm1.eps, dtype, backend)
@@ -90,14 +114,19 @@ def _step(
         return stream, Branch(_on_kept(widen, x, second), layer.down_bias, second)
 
 
+def _pieces(x: Tensor) -> Sequence[Tensor]:
+    # A compiler would have to fix the batch size to unroll them.
+    if not x.is_cpu or not has_static_value(x.shape[0]):
+        return [x]
+    count = -(-x.shape[0] // max(1, _CPU_VALUES // (x.shape[1] * x.shape[2])))
+    return x.chunk(count) if count > 1 else [x]
+
+
 def _through(blocks: list[Any], x: Tensor, dtype: torch.dtype, backend: str, checkpointing: bool) -> Tensor:
     layers = [_layer(block, dtype) for block in blocks]
     factors = [[_factors(drop, x, dtype) for drop in (block.drop_path1, block.drop_path2)] for block in blocks]
-    # A compiler would have to fix the batch size to unroll the pieces.
-    whole = not x.is_cpu or not has_static_value(x.shape[0])
-    count = 1 if whole else -(-x.shape[0] // max(1, _CPU_VALUES // (x.shape[1] * x.shape[2])))
     pieces, start = [], 0
-    for stream in x.chunk(count) if count > 1 else [x]:
+    for stream in _pieces(x):
         branch, frames = None, slice(start, start := start + stream.shape[0])
         for layer, pair in zip(layers, factors, strict=True):
             first, second = (None if factor is None else factor[frames] for factor in pair)
@@ -111,16 +140,34 @@ def _through(blocks: list[Any], x: Tensor, dtype: torch.dtype, backend: str, che
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(x.dtype)
 
 
+@torch.no_grad()
+def _round_weights(blocks: Any, _: Any = None) -> None:
+    for block in filter(_is_plain, blocks):
+        layers = block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2
+        if all(layer.in_features % int8.GROUP == 0 for layer in layers):
+            for layer in layers:
+                for name, tensor in int8.rounded(layer.weight)._asdict().items():
+                    layer.register_buffer(name, tensor, persistent=False)
+
+
 class FastBlocks(nn.Sequential):
     """timm Blocks with the same `state_dict` and, up to rounding, the same outputs and gradients.
 
-    In fp32, and for blocks that have adapters, hooks or unusual parts, they run as they are.
+    Blocks that have adapters, hooks or unusual parts run as they are. So do all in fp32, but for inference on a CPU.
     """
 
     def __init__(self, *blocks: Any, backend: str = "auto") -> None:
         super().__init__(*blocks)
         require_choice("backend", backend, ("auto", "reference", "torch", "triton"))
-        self.backend = backend
+        self.backend, self.int8 = backend, False
+
+    def use_int8(self) -> None:
+        """From now on multiply in 8-bit integers, which pass no gradient. The `state_dict` stays as it is."""
+        _round_weights(self)
+        if not any(map(_is_rounded, self.modules())):
+            raise ValueError("int8 needs a shared layer that is a standard timm block with no adapters or hooks")
+        self.register_load_state_dict_post_hook(_round_weights)
+        self.backend, self.int8 = "torch" if self.backend == "reference" else self.backend, True
 
     def forward(self, x: Tensor, checkpointing: bool = False) -> Tensor:
         """(n, L, C) -> (n, L, C). With `checkpointing`, each block's activations are computed again when needed."""
@@ -128,7 +175,8 @@ class FastBlocks(nn.Sequential):
         dtype = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
         )
-        fast = self.backend != "reference" and dtype in HALVES and not is_exporting()
+        gains = dtype in HALVES or (dtype == torch.float32 and x.is_cpu and not torch.is_grad_enabled())
+        fast = self.int8 or (self.backend != "reference" and gains and not is_exporting())
         checkpointing = checkpointing and torch.is_grad_enabled()
         run: list[Any] = []
         for block in self:

@@ -1,7 +1,7 @@
 """APMG's three operations, computed exactly and with far less work than as written."""
 
 from apmg_fast.errors import BackendError
-from apmg_fast.ops import add_norm, mlp, packed_attention  # noqa: F401  (for their records)
+from apmg_fast.ops import add_norm, int8, mlp, packed_attention  # noqa: F401  (for their records)
 from apmg_fast.ops.attention import grouped_attention
 from apmg_fast.ops.backends import BACKENDS
 from apmg_fast.ops.cap import cap_embed, cap_partition

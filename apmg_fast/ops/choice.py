@@ -59,15 +59,15 @@ def _measure(call: Signature, faults: dict[str, str]) -> Verdict:
     return Verdict(str(call), min(microseconds, key=microseconds.__getitem__), microseconds, faults)
 
 
-def verdict_on(call: Signature) -> Verdict:
+def verdict_on(call: Signature, stored: Verdict | None = None) -> Verdict:
     """The stored verdict, or else a new one."""
-    verdict = verdicts.read(call)
-    if verdict and verdict.choice:
-        return verdict
+    stored = stored or verdicts.read(call)
+    if stored.finished:
+        return stored
     _log.warning("trying the kernels for %s, once for this card and these sizes", call.op.name)
     # A fresh thread has none of the caller's grad mode, autocast, checkpoint hooks or tracing.
     with ThreadPoolExecutor(1) as thread:
-        return verdicts.write(call, thread.submit(_measure, call, verdict.faults if verdict else {}).result())
+        return verdicts.write(call, thread.submit(_measure, call, stored.faults).result())
 
 
 def _automatic(call: Signature) -> str:
@@ -75,10 +75,10 @@ def _automatic(call: Signature) -> str:
         if not candidates(call):
             return "torch"
         stored = verdicts.read(call)
-        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing() and not (stored and stored.choice):
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing() and not stored.finished:
             return "torch"
         try:
-            used[call] = verdict_on(call)
+            used[call] = verdict_on(call, stored)
         except torch.OutOfMemoryError:  # says nothing about the kernels, so it is not stored
             used[call] = Verdict(str(call), "torch", {}, {"the kernels": "too little memory was free to try them"})
         for variant, fault in used[call].faults.items():

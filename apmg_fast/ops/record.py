@@ -30,12 +30,13 @@ class Op:
     inputs: Callable[[Any, int, torch.Generator], Sequence[Tensor]]
     run: Callable[..., tuple[Tensor, ...]]
     kernel_dtypes: tuple[torch.dtype, ...] = (torch.float32, *HALVES)
+    differentiable: bool = True
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
 
     def example_call(self, device: torch.device, dtype: torch.dtype) -> Signature:
-        return Signature(self, self.example, device, dtype, tuple(self.example_dtypes(dtype)), True)
+        return Signature(self, self.example, device, dtype, tuple(self.example_dtypes(dtype)), self.differentiable)
 
 
 OPS: dict[str, Op] = {}

@@ -26,6 +26,10 @@ class Verdict:
     microseconds: dict[str, float]  # of each variant that passed
     faults: dict[str, str]  # of the others
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.choice)
+
 
 def _sources() -> list[Path]:
     """The code that a verdict depends on: the ops, and each backend's kernels."""
@@ -69,8 +73,9 @@ def _read(path: Path) -> Verdict | None:
         return None
 
 
-def read(call: Signature) -> Verdict | None:
-    return _read(_path(call))
+def read(call: Signature) -> Verdict:
+    """The stored verdict, or an unfinished one that knows nothing."""
+    return _read(_path(call)) or Verdict(str(call), "", {}, {})
 
 
 def stored(device: torch.device) -> list[Verdict]:
@@ -82,10 +87,10 @@ def write(call: Signature, verdict: Verdict) -> Verdict:
     path = _path(call)
     with contextlib.suppress(OSError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not ((earlier := _read(path)) and earlier.choice):
+        if path.exists() and not read(call).finished:
             path.unlink()
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
             json.dump(dataclasses.asdict(verdict), file, indent=1)
             file.flush()
             os.link(file.name, path)
-    return first if (first := _read(path)) and first.choice else verdict
+    return first if (first := read(call)).finished else verdict

@@ -28,11 +28,16 @@ class Scoring(Settings):
 
 
 @dataclass(frozen=True)
+class Export(Settings):
+    precision: str = setting("fp32", "of the matrix products", choices=("fp32", "int8"))
+
+
+@dataclass(frozen=True)
 class Machine(Settings):
     """Where and how fast things run. These may differ when a run is resumed."""
 
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
     backend: str = setting("auto", "what computes the ops", choices=("auto", "reference", "torch", "triton", "cuda"))
-    precision: str = setting("auto", "of the matrix products", choices=("auto", "bf16", "fp16", "fp32"))
+    precision: str = setting("auto", "of the matrix products", choices=("auto", "bf16", "fp16", "fp32", "int8"))
     workers: int = setting(-1, "processes that decode frames; -1 is none on a CPU and up to 8 for a GPU", low=-1)
     batch_frames: int = setting(64, "frames embedded at once", low=1)

@@ -7,6 +7,7 @@ docs/kernels.md has the contracts.
 from apmg_kernels.add_norm import add_norm, add_norm_gradient
 from apmg_kernels.attention import score_tokens, token_dots, token_gradient, token_sums
 from apmg_kernels.gelu import gelu_gradient, linear_gelu
+from apmg_kernels.int8 import int8_product, round_tokens
 from apmg_kernels.launch import tilings
 from apmg_kernels.packed_attention import key_gradient, packed_attention, query_gradient
 from apmg_kernels.partition import partition, summarise
@@ -24,11 +25,13 @@ __all__ = [
     "cosine_pool_gradient",
     "device_refusal",
     "gelu_gradient",
+    "int8_product",
     "key_gradient",
     "linear_gelu",
     "packed_attention",
     "partition",
     "query_gradient",
+    "round_tokens",
     "score_gradient",
     "score_tokens",
     "softsort_gradient",

@@ -13,7 +13,7 @@ _STRIP = tl.constexpr(32)
 
 
 @triton.jit
-def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """GELU and its slope. Abramowitz and Stegun's 26.2.17 is within 1e-7 of the normal distribution, and
     shares its exponential with the density."""
     density = tl.exp2(x * x * (-0.5 * LOG2_E)) * 0.3989422804
@@ -43,7 +43,7 @@ def _finish(
                 hidden.store([top, left], x)
         else:
             x = hidden.load([top, left])
-        value, slope = _gelu(x.to(tl.float32))
+        value, slope = gelu_and_slope(x.to(tl.float32))
         active.store([top, left], value.to(active.dtype))
         if grad_hidden is not None:
             grad = total * slope

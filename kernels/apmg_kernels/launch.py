@@ -34,6 +34,7 @@ HALF = {
     "key_gradient": (Tiles(64, 0, 32, 4, 3), Tiles(64, 0, 64, 4, 2)),
     "linear_gelu": (Tiles(128, 128, 64, 8, 3), Tiles(128, 128, 32, 4, 4)),
     "gelu_gradient": (Tiles(128, 128, 64, 8, 3), Tiles(64, 128, 64, 4, 3)),
+    "int8_product": (Tiles(128, 128, 128, 8, 3), Tiles(64, 128, 64, 4, 4)),
 }
 
 # Exact fp32 products run on the ordinary cores, whose operands take far more registers.

@@ -37,4 +37,5 @@ SHAPE_REFUSALS = {
         None if sizes.head_width in (16, 32, 64, 128) else "heads must be 16, 32, 64 or 128 wide"
     ),
     "mlp": lambda sizes: "its widths must be multiples of 8" if sizes.width % 8 or sizes.hidden % 8 else None,
+    "int8_linear": _up_to("width", 8192, "x may be up to {} wide"),
 }

@@ -52,7 +52,7 @@ def patch(monkeypatch):
     def even_dot(self, a, b, total, *options):
         """A BLAS sums equal rows in unequal orders, which breaks ties; a GPU does not. In float64 it cannot show."""
         product = _widen(a).data.astype(np.float64) @ _widen(b).data.astype(np.float64)
-        return TensorHandle(product.astype(np.float32) + total.data, tl.float32)
+        return TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
 
     monkeypatch.setattr(GridExecutor, "__call__", call_with_spans)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)

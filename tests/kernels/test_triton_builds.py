@@ -13,8 +13,8 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 SHARED_KB = {86: 99, 90: 227}
 WITH_PRODUCTS = {"partition", "softsort", "score_gradient", "token_dots", "token_sums", "token_gradient"}
-WITH_PRODUCTS |= {"packed_attention", "gelu_product"}
-OTHERS = {"stripe_softmax", "cosine_pool", "cosine_pool_gradient", "add_norm", "add_norm_gradient"}
+WITH_PRODUCTS |= {"packed_attention", "gelu_product", "int8_product"}
+OTHERS = {"round_tokens", "stripe_softmax", "cosine_pool", "cosine_pool_gradient", "add_norm", "add_norm_gradient"}
 
 
 def environment(version):

@@ -214,6 +214,7 @@ SMALLER = {
     "add_norm": {"width": 24},
     "packed_attention": {"length": 65, "heads": 1},
     "mlp": {"width": 32, "hidden": 72},
+    "int8_linear": {"width": 48, "outputs": 72},
 }
 
 
@@ -224,7 +225,7 @@ SMALLER = {
 def test_every_variant_of_the_real_kernels_passes_its_trial(backend, name, dtype):
     call = OPS[name].example_call(clip().device, dtype)
     call = call._replace(sizes=call.sizes._replace(**SMALLER[name]))
-    if backend == "cuda" and name in ("add_norm", "packed_attention", "mlp"):
+    if backend == "cuda" and name in ("add_norm", "packed_attention", "mlp", "int8_linear"):
         assert "no kernels" in backends.refusal(backend, call)
         return
     trial = Trial(call)

@@ -37,7 +37,7 @@ def test_long_tracklets_go_in_batches_whose_size_does_not_matter(trained, figure
     results, sizes = [], []
     for batch_frames in (21, 300):
         embedder = load(trained, device="cpu", sampling="dense", batch_frames=batch_frames)
-        embedder.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[:2].numel()))
+        embedder.model.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[:2].numel()))
         results.append(embedder.embed([short, long, short]))
         assert max(sizes) == batch_frames
     np.testing.assert_allclose(*results, atol=1e-5)
