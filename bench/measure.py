@@ -1,5 +1,6 @@
 """Timing with device synchronisation, and memory."""
 
+import functools
 import statistics
 import time
 
@@ -105,8 +106,9 @@ class Measure:
         times = {(case, variant): [] for case, calls in cases.items() for variant in calls}
 
         def one_round():
+            once = functools.cache(lambda call: seconds(call, repeats) / share)  # cases may share a call
             for (case, variant), taken in times.items():
-                taken.append(seconds(cases[case][variant], repeats) / share)
+                taken.append(once(cases[case][variant]))
 
         self.benchmark.pedantic(one_round, rounds=1 if self.smoke else rounds)
         self.benchmark.extra_info["variants"] = self.rows = [

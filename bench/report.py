@@ -11,6 +11,11 @@ from matplotlib.figure import Figure
 BASELINES = {
     "reference": "the paper's",
     "samelayers": "the paper's on our layers",
+    "sameint8": "the paper's in our int8",
+    "float": "ours without int8",
+    "osnet": "OSNet x1.0",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
     "classtoken": "class token only",
     "per": "per-frame pipeline",
     "argsort": "argsort alone",

@@ -1,17 +1,19 @@
 """Whole models, from uint8 frames: forward + backward, the trainer's own step, and the embedder.
 
-`reference` is the paper's architecture on timm's blocks. `samelayers` is that with this package's shared layers.
-`default` is this package's default model, which also has the raster path and the softsort gradient.
+`reference` is the paper's architecture on timm's blocks. `samelayers` is that with this package's shared layers,
+and `sameint8` with its int8. `default` is this package's default model, which also has
+the raster path and the softsort gradient.
 """
 
 import pytest
 import torch
 
-from apmg_fast import create_model, ops
+from apmg_fast import create_model, nn, ops
 from apmg_fast.devices import autocast
 from apmg_fast.graphs import Replayed
 from apmg_fast.models.checkpoint import Checkpoint
 from apmg_fast.retrieval.embedder import Embedder
+from apmg_fast.retrieval.settings import Machine
 from apmg_fast.training.learner import Learner
 from apmg_fast.training.settings import make_job
 from bench.measure import CLIPS, DEVICE, DTYPE, ON_GPU, PRECISION, tensor_memory
@@ -104,24 +106,41 @@ def test_training(measure, clips):
     measure.alternating({f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}, facts, repeats=REPEATS)
 
 
+def embedder_for(variant, smoke):
+    job, model = build("default" if variant == "int8" else variant, smoke)
+    precision = "int8" if "int8" in variant else "auto"
+    embedder = Embedder(Checkpoint(model), job.sampling, Machine(precision=precision))
+    if variant == "sameint8":  # the paper's head runs its blocks in full, so they count too
+        embedder.model.head.blocks = torch.nn.ModuleList(nn.FastBlocks(*own) for own in embedder.model.head.blocks)
+        for branch in embedder.model.head.blocks:
+            branch.use_int8()
+    return job, embedder
+
+
 @pytest.mark.parametrize("clips", [CLIPS, 1], ids="{}clips".format)
 def test_embedding(measure, smoke, clips):
     """Both sides are frozen, with their linear layers cast beforehand."""
     eager, graphed, facts = {}, {}, {}
-    for variant in variants(measure, clips):
-        job, model = build(variant, smoke)
-        embedder, frames = Embedder(Checkpoint(model), job.sampling, job.execution), frames_for(job, clips)
+    for variant in [*variants(measure, clips), *measure.chosen(["sameint8", "int8"] if clips == CLIPS else [])]:
+        job, embedder = embedder_for(variant, smoke)
+        frames = frames_for(job, clips)
         call = torch.no_grad()(measure.compile(embedder) if variant.endswith("compiled") else embedder)
         eager[variant] = lambda call=call, frames=frames: call(frames)
-        eager[variant]()
+        if ON_GPU or variant.endswith(("compiled", "int8")):
+            eager[variant]()
         facts[variant] = {"peak_bytes": tensor_memory(eager[variant])[0]}
         if ON_GPU:
             replayed = Replayed(call, embedder, DEVICE, patience=0)
             graphed[variant] = lambda replayed=replayed, frames=frames: replayed(frames)
             graphed[variant]()
             assert replayed.graph is not None
-    cases = {"embedding": eager} | ({"embedding, graphed": graphed} if ON_GPU else {})
-    measure.alternating({f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}, facts, repeats=REPEATS)
+    cases = {}
+    for suffix, calls in {"": eager, ", graphed": graphed}.items():
+        cases[f"APMG embedding{suffix}, {clips} clips"] = {v: call for v, call in calls.items() if "int8" not in v}
+        if "int8" in calls:
+            others = {v: call for v, call in calls.items() if not v.startswith(("default", "samelayers"))}
+            cases[f"APMG embedding in int8{suffix}, {clips} clips"] = others
+    measure.alternating(cases, facts, repeats=REPEATS)
 
 
 def test_mitwa_step(measure, smoke):

@@ -153,7 +153,7 @@ def _round_weights(blocks: Any, _: Any = None) -> None:
 class FastBlocks(nn.Sequential):
     """timm Blocks with the same `state_dict` and, up to rounding, the same outputs and gradients.
 
-    Blocks that have adapters, hooks or unusual parts run as they are. So do all in fp32, but for inference on a CPU.
+    Blocks with adapters, hooks or unusual parts run as they are. So do all in fp32, except in a CPU's eager inference.
     """
 
     def __init__(self, *blocks: Any, backend: str = "auto") -> None:
@@ -175,7 +175,8 @@ class FastBlocks(nn.Sequential):
         dtype = (
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
         )
-        gains = dtype in HALVES or (dtype == torch.float32 and x.is_cpu and not torch.is_grad_enabled())
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        gains = dtype in HALVES or (dtype == torch.float32 and x.is_cpu and not (torch.is_grad_enabled() or traced))
         fast = self.int8 or (self.backend != "reference" and gains and not is_exporting())
         checkpointing = checkpointing and torch.is_grad_enabled()
         run: list[Any] = []

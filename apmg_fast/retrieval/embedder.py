@@ -9,7 +9,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,61 +19,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
-from apmg_fast.data.batches.loading import Clips, decode
-from apmg_fast.data.batches.sampling import evaluation_clips
+from apmg_fast.data.batches.loading import decode
 from apmg_fast.data.images import Frame, as_image, require_pixels
-from apmg_fast.data.listing import entries
-from apmg_fast.data.records import Tracklet
 from apmg_fast.devices import pick_device, pick_dtype, wide_dtype
 from apmg_fast.graphs import Replayed
-from apmg_fast.metrics.distances import as_array
 from apmg_fast.models.base import VideoModel
 from apmg_fast.models.checkpoint import Checkpoint, load_checkpoint
 from apmg_fast.models.config import APMGConfig
 from apmg_fast.ops.arguments import require_choice
+from apmg_fast.retrieval.batching import Batch, Source, channels_last, requests
 from apmg_fast.retrieval.boxes import corners_within, crops
 from apmg_fast.retrieval.settings import Machine, Sampling
 from apmg_fast.settings import require_known
-
-Source = Tracklet | str | os.PathLike[str] | Sequence[Frame | Tensor] | NDArray[Any] | Tensor | Image.Image
 
 _BATCHES_BEFORE_A_GRAPH = 8  # so that a short job does not pay for a capture
 _CHECKED_CLIPS = 4  # an int8 embedder's first, which the full model embeds too
 LEAST_INT8_COSINE = 0.99
 
 _log = logging.getLogger(__name__)
-
-
-class _Batch(NamedTuple):
-    owners: list[int]  # for each clip, its tracklet
-    distinct: list[int]  # as `VideoModel.forward` takes them
-
-
-def _frames(source: Source) -> Any:
-    """Something with a length and frames by index."""
-    if isinstance(source, str | os.PathLike):
-        if not Path(source).is_dir():
-            raise ValueError(f"{source} is not a folder; a tracklet is a folder of frames, or a list or array of them")
-        return Tracklet(str(source), None, None, str(source), entries(Path(source))[1])
-    if isinstance(source, Image.Image):
-        return [source]
-    if isinstance(source, np.ndarray | Tensor) and source.ndim != 4:
-        raise ValueError(
-            f"a tracklet array must be (frames, height, width, 3), got {tuple(source.shape)}; pass a list of them"
-        )
-    if not len(source):
-        raise ValueError("a tracklet needs at least one frame")
-    return source
-
-
-def _channels_last(frame: Tensor) -> Tensor:
-    """torchvision's decoders put them first."""
-    return frame.movedim(0, -1) if frame.ndim == 3 and frame.shape[0] == 3 != frame.shape[2] else frame
-
-
-def _frame(frames: Any, index: int) -> Frame:
-    frame = frames.path(index) if isinstance(frames, Tracklet) else frames[index]
-    return as_array(_channels_last(frame)) if isinstance(frame, Tensor) else frame
 
 
 class Embedder(nn.Module):
@@ -85,9 +48,7 @@ class Embedder(nn.Module):
         device = pick_device(machine.device)
         self._int8 = machine.precision == "int8"
         if self._int8 and device.type != "cpu" and not isinstance(checkpoint.model.config, APMGConfig):
-            raise ValueError(
-                f"{checkpoint.model.name} has int8 only on a CPU: PyTorch has no int8 convolution for a GPU"
-            )
+            raise ValueError(f"{checkpoint.model.name} has int8 only on a CPU, as PyTorch's convolutions do")
         self._source: Checkpoint | None = checkpoint
         self._unchecked = _CHECKED_CLIPS if self._int8 else 0
         self._freeze(pick_dtype(machine.precision, device, training=False), device)
@@ -95,16 +56,21 @@ class Embedder(nn.Module):
 
     def _freeze(self, dtype: torch.dtype, device: torch.device) -> None:
         assert self._source is not None
-        self.dtype, self.model = dtype, self._source.model.freeze(dtype, int8=self._int8).to(device)
+        self.model = self._source.model.freeze(dtype, int8=self._int8).to(device)
         self._release_source()
 
     def _release_source(self) -> None:
+        """The full weights are kept only for as long as an overflow or a check may need them."""
         if self.dtype != torch.float16 and not self._unchecked:
             self._source = None
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.precision or torch.float32
 
     @property
     def frame_size(self) -> tuple[int, int]:
@@ -131,10 +97,8 @@ class Embedder(nn.Module):
                 "normalised video"
             )
         vectors = self._vectors(self.model, frames, cameras, distinct)
-        may_wait = not torch.compiler.is_compiling() and not (
-            frames.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        if self.dtype == torch.float16 and may_wait and not vectors.isfinite().all():
+        recorded = torch.compiler.is_compiling() or (frames.is_cuda and torch.cuda.is_current_stream_capturing())
+        if self.dtype == torch.float16 and not recorded and not vectors.isfinite().all():
             self._freeze(wide_dtype(self.device), self.device)
             _log.warning("the model overflows fp16, so it carries on in %s", str(self.dtype).removeprefix("torch."))
             return self._vectors(self.model, frames, cameras, distinct)
@@ -170,30 +134,10 @@ class Embedder(nn.Module):
         """Names from `site.cameras` as embedding rows; any other is -1, the neutral embedding."""
         return torch.tensor(self.site.camera_indices(cameras), dtype=torch.int64)
 
-    def _requests(self, tracklets: Sequence[Source]) -> Iterator[tuple[Clips, _Batch]]:
-        """Batches of clips with up to `batch_frames` distinct frames."""
-        length, batch = self.sampling.test_frames, _Batch([], [])
-        clips: list[list[Frame]] = []
-        for owner, source in enumerate(tracklets):
-            frames = _frames(source)
-            for indices in evaluation_clips(len(frames), length, self.sampling.sampling):
-                own = {index: _frame(frames, index) for index in dict.fromkeys(indices)}
-                if clips and len(batch.distinct) + len(own) > self.machine.batch_frames:
-                    yield clips, batch
-                    clips, batch = [], _Batch([], [])
-                batch.owners.append(owner)
-                batch.distinct.extend(len(clips) * length + indices.index(index) for index in own)
-                clips.append([own[index] for index in indices])
-        yield clips, batch
-
-    def _features(self, batches: Iterator[tuple[Tensor, _Batch]], rows: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
+    def _features(self, batches: Iterator[tuple[Tensor, Batch]], rows: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
         """Each batch's embeddings on the host. A GPU has the next batch queued before one is waited for."""
+        compute: Replayed | None = None
         queue: collections.deque[tuple[Tensor, list[int], list[Tensor], torch.cuda.Event | None]] = collections.deque()
-
-        def replayed() -> Replayed:
-            return Replayed(
-                functools.partial(self._vectors, self.model), self.model, self.device, _BATCHES_BEFORE_A_GRAPH
-            )
 
         def oldest() -> tuple[Tensor, list[int]]:
             features, owners, inputs, arrived = queue.popleft()
@@ -204,14 +148,13 @@ class Embedder(nn.Module):
             self._check_int8(features, *inputs)
             return features, owners
 
-        compute = replayed()
         for frames, (owners, distinct) in batches:
-            compute = compute if compute.module is self.model else replayed()
-            inputs = [
-                frames,
-                rows[owners],
-                *([torch.tensor(distinct)] if len(distinct) < frames.shape[:2].numel() else []),
-            ]
+            if compute is None or compute.module is not self.model:  # an overflow replaces it
+                unchecked = functools.partial(self._vectors, self.model)
+                compute = Replayed(unchecked, self.model, self.device, _BATCHES_BEFORE_A_GRAPH)
+            inputs = [frames, rows[owners]]
+            if len(distinct) < frames.shape[:2].numel():
+                inputs.append(torch.tensor(distinct))
             features = compute(*inputs).to("cpu", non_blocking=frames.is_cuda)
             arrived = torch.cuda.current_stream(self.device).record_event() if frames.is_cuda else None
             queue.append((features, owners, inputs, arrived))
@@ -236,7 +179,12 @@ class Embedder(nn.Module):
             raise ValueError(f"cameras has {len(cameras)} names for {len(tracklets)} tracklets")
         rows = self.camera_indices([None] * len(tracklets) if cameras is None else cameras)
         sums = torch.zeros(len(tracklets), self.dimensions)
-        batches = decode(self._requests(tracklets), *self.frame_size, self.device, self.machine.workers)
+        batches = decode(
+            requests(tracklets, self.sampling, self.machine.batch_frames),
+            *self.frame_size,
+            self.device,
+            self.machine.workers,
+        )
         bar = tqdm(
             total=len(tracklets), desc="embedding", unit="tracklet", leave=False, disable=None if progress else True
         )
@@ -260,7 +208,7 @@ class Embedder(nn.Module):
             pixels = frame if isinstance(frame, np.ndarray) else np.asarray(as_image(frame))
             require_pixels(pixels)
             frame = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
-        require_pixels(frame := _channels_last(frame))
+        require_pixels(frame := channels_last(frame))
         corners = corners_within(boxes, *frame.shape[:2])
         vectors = np.zeros((len(corners), self.dimensions), np.float32)
         inside = np.flatnonzero((corners[:, 2:] > corners[:, :2]).all(1))

@@ -6,10 +6,12 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,11 @@ OPSET = 20
 
 # The distance between unit embeddings. In fp32 it leaves room for a few near-ties that sort the other way.
 _TOLERANCES = {"fp32": 2e-3, "int8": (2 - 2 * LEAST_INT8_COSINE) ** 0.5}
+
+
+def onnx_runtime() -> ModuleType:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports its use to its maker, from the import on
+    return extras.require("onnxruntime", "onnx")
 
 
 def _inputs(embedder: Embedder, with_cameras: bool) -> dict[str, Tensor]:
@@ -112,7 +119,9 @@ def export_onnx(
     checkpoint, out, int8 = Path(checkpoint), Path(out), Export(precision).precision == "int8"
     require_known(sampling, Sampling.names(), "export")
     with claimed(out, [checkpoint, checkpoint_file(checkpoint)], overwrite):
-        _, _, runtime = (extras.require(module, "onnx") for module in ("onnx", "onnxscript", "onnxruntime"))
+        runtime = onnx_runtime()
+        for module in ("onnx", "onnxscript"):
+            extras.require(module, "onnx")
         opened = functools.partial(load, checkpoint, device="cpu", backend="torch", **sampling)
         full = opened(precision="fp32")
         probe(full)

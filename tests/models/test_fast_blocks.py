@@ -79,6 +79,8 @@ def test_altered_blocks_run_as_they_are(alteration):
 def test_fp32_and_the_reference_backend_are_untouched():
     stock, x = torch.nn.Sequential(*blocks()), torch.randn(2, 17, 64, device=DEVICE)
     assert torch.equal(nn.FastBlocks(*stock)(x), stock(x))
+    with torch.no_grad():
+        torch.testing.assert_close(nn.FastBlocks(*stock)(x), stock(x))
     with torch.autocast(DEVICE, torch.bfloat16):
         assert torch.equal(nn.FastBlocks(*stock, backend="reference")(x), stock(x))
         assert not torch.equal(nn.FastBlocks(*stock)(x), stock(x))

@@ -36,7 +36,7 @@ def test_frames_are_pooled_as_in_equations_4_and_5(monkeypatch):
     features, top = torch.tensor([[[2.0, 1, 21], [4, 0, 42]]]), 1.07
     weights = torch.tensor([[[1 / (1 + top), 1 / 1.05], [top / (1 + top), 0.05 / 1.05]]])
     monkeypatch.setattr(model, "channels", 1)
-    monkeypatch.setattr(model, "_frame_features", lambda video: (features, None))
+    monkeypatch.setattr(model, "_frame_features", lambda video, distinct: (features, None))
     monkeypatch.setattr(model, "_weights", lambda activations, erased: weights)
     torch.testing.assert_close(model(torch.zeros(1, 2, 3, 64, 32)), torch.tensor([[3, 1 / (1 + top), 22]]))
 

@@ -1,0 +1,131 @@
+"""A trained model in use: one clip, the boxes of a frame, and the exported model in other runtimes.
+
+OpenVINO and torchreid, for OSNet's architecture, are no dependencies. Their rows need `pip install --no-deps`.
+"""
+
+import functools
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from apmg_fast import create_model, load
+from apmg_fast.models.checkpoint import Checkpoint, save_checkpoint
+from apmg_fast.retrieval.boxes import crops
+from apmg_fast.retrieval.export import export_onnx, onnx_runtime
+from bench.measure import DEVICE, ON_GPU
+
+
+@pytest.fixture
+def checkpoint(tmp_path, smoke):
+    def write(name, height):
+        small = {"backbone": "test_vit", "layers": 2} if "apmg" in name else {"backbone": "test_resnet"}
+        size = {"height": 64, "width": 32} | small if smoke else {"height": height, "width": height // 2}
+        save_checkpoint(path := tmp_path / f"{name}-{height}", Checkpoint(create_model(name, False, **size)))
+        return path
+
+    return write
+
+
+def clips_for(embedder, count):
+    shape = count, embedder.sampling.test_frames, *embedder.frame_size, 3
+    return torch.randint(256, shape, dtype=torch.uint8, device=embedder.device)
+
+
+def warmed(cases):
+    for call in {call for variants in cases.values() for call in variants.values()}:
+        call()
+    return cases
+
+
+@pytest.mark.parametrize("name", ["apmg_tiny", "mitwa_resnet18", "mitwa_resnet50"])
+@torch.no_grad()
+def test_one_clip(measure, checkpoint, name):
+    variants = {"reference": {"backend": "reference"}, "float": {}, "int8": {"precision": "int8"}}
+    if ON_GPU and "mitwa" in name:
+        variants = {"reference": variants["reference"], "default": {}}
+    path = checkpoint(name, 256)
+    embedders = {variant: load(path, **settings) for variant, settings in variants.items()}
+    calls = {variant: functools.partial(embedder, clips_for(embedder, 1)) for variant, embedder in embedders.items()}
+    measure.alternating(warmed({f"One clip, {name}": calls}), {}, rounds=7)
+
+
+def osnet():
+    """Its file is run alone: the package around it needs much else."""
+    if (package := importlib.util.find_spec("torchreid")) is None:
+        return None
+    source = next(Path(package.origin).parent.rglob("osnet.py"))
+    model = runpy.run_path(str(source))["osnet_x1_0"](pretrained=False)
+    model = model.eval().to(DEVICE, memory_format=torch.channels_last)
+
+    @torch.no_grad()
+    def embed(frame, boxes):
+        batch = crops(torch.from_numpy(frame).to(DEVICE), boxes, (256, 128)).movedim(-1, 1)
+        return torch.nn.functional.normalize(model(batch / 255)).cpu().numpy()
+
+    return embed
+
+
+def test_boxes(measure, checkpoint):
+    rng, cases, other = np.random.default_rng(0), {}, osnet()
+    frame, corners = rng.integers(256, size=(1080, 1920, 3), dtype=np.uint8), rng.integers(800, size=(50, 2))
+    boxes = np.hstack([corners, corners + np.array([80, 200])])
+    baselines = {n: {"osnet": functools.partial(other, frame, boxes[:n])} if other else {} for n in (1, 10, 50)}
+    for height in (128, 256):
+        path = checkpoint("apmg_tiny", height)
+        embedders = {"float": load(path), "int8": load(path, precision="int8")}
+        embedders["int8"].embed_boxes(frame, boxes[:4], channels="bgr")  # its first-clips check
+        for count, baseline in baselines.items():
+            cases[f"`embed_boxes`, apmg_tiny at {height} x {height // 2}, {count} box{'es' * (count > 1)}"] = (
+                baseline
+                | {
+                    variant: functools.partial(embedder.embed_boxes, frame, boxes[:count], channels="bgr")
+                    for variant, embedder in embedders.items()
+                }
+            )
+    measure.alternating(warmed(cases), {})
+
+
+def in_openvino(path, monkeypatch):
+    if importlib.util.find_spec("openvino") is None:
+        return None
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # without it, OpenVINO reports no usage
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = importlib.import_module("openvino").Core().compile_model(path, "CPU", options)
+    return lambda frames: compiled([frames])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "height", "clips", "precision"),
+    [
+        ("apmg_tiny", 128, 8, "fp32"),
+        ("apmg_tiny", 128, 8, "int8"),
+        ("apmg_base", 256, 1, "fp32"),
+        ("apmg_base", 256, 1, "int8"),
+        ("mitwa_resnet50", 256, 1, "fp32"),
+    ],
+)
+@torch.no_grad()
+def test_runtimes(measure, checkpoint, tmp_path, monkeypatch, name, height, clips, precision):
+    if importlib.util.find_spec("onnxscript") is None:
+        pytest.skip("it needs the extra `onnx`")
+    path, exported = checkpoint(name, height), tmp_path / "model.onnx"
+    export_onnx(path, exported, precision=precision)
+    embedder = load(path, device="cpu", precision=precision)
+    frames = clips_for(embedder, clips)
+    session = onnx_runtime().InferenceSession(exported, providers=["CPUExecutionProvider"])
+    calls = {
+        "ours": lambda: embedder(frames).numpy(),
+        "onnxruntime": lambda: session.run(None, {"frames": frames.numpy()})[0],
+    }
+    if compiled := in_openvino(exported, monkeypatch):
+        calls["openvino"] = lambda: compiled(frames.numpy())
+    results = {variant: call() for variant, call in calls.items()}
+    cosines = {variant: float((got * results["ours"]).sum(1).min()) for variant, got in results.items()}
+    assert min(cosines.values()) > 0.99, cosines
+    case = f"Exported {name} at {height} x {height // 2}, {precision}, {clips} clip{'s' * (clips > 1)}"
+    measure.alternating({case: calls}, {})
