@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from apmg_fast import metrics, nn, ops
+    from apmg_fast.linking.people import link
     from apmg_fast.models.factory import create_model
     from apmg_fast.retrieval.embedder import load
     from apmg_fast.training.api import train
 
 __version__ = "0.1.0"
-__all__ = ["create_model", "load", "metrics", "nn", "ops", "train"]
+__all__ = ["create_model", "link", "load", "metrics", "nn", "ops", "train"]
 
 _FUNCTIONS = {
     "create_model": "apmg_fast.models.factory",
+    "link": "apmg_fast.linking.people",
     "load": "apmg_fast.retrieval.embedder",
     "train": "apmg_fast.training.api",
 }

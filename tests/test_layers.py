@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "apmg_fast"
-LAYERS = [("cli",), ("training", "retrieval"), ("models", "data", "metrics"), ("nn",), ("ops",)]
+LAYERS = [("cli",), ("linking",), ("training", "retrieval"), ("models", "data", "metrics"), ("nn",), ("ops",)]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 

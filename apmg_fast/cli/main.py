@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from apmg_fast import __version__
-from apmg_fast.cli import data, doctor, export, retrieve, score, train
+from apmg_fast.cli import data, doctor, export, link, retrieve, score, train
 from apmg_fast.cli.options import is_first_rank
 from apmg_fast.errors import BackendError, DivergedError, MissingExtraError, StoppedError
 from apmg_fast.text import printable
@@ -24,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, score, retrieve, export, data, doctor):
+    for module in (link, train, score, retrieve, export, data, doctor):
         module.register(commands)
     return parser
 

@@ -7,28 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from apmg_fast.cli.options import (
-    DATA_HELP,
     add_json,
-    add_settings,
     command,
-    given,
     is_first_rank,
     print_json,
     print_scores,
     print_table,
     say,
 )
-from apmg_fast.models.config import MODELS, APMGConfig, MITWAConfig, ModelConfig
-from apmg_fast.retrieval.settings import Sampling, Scoring
+from apmg_fast.cli.runs import add_from, add_run, add_run_settings, run_settings
 from apmg_fast.training.ablations import ABLATIONS
 from apmg_fast.training.recipes import RECIPES
-from apmg_fast.training.settings import FROM_DATA, GROUPS, Execution, Job, Training
+from apmg_fast.training.settings import Job
 
 
 def _job(options: argparse.Namespace) -> Job:
     from apmg_fast.training.run_folder import resolve_job
 
-    settings, resuming = given(options, APMGConfig, MITWAConfig, *GROUPS), options.out if options.resume else None
+    settings, resuming = run_settings(options), options.out if options.resume else None
     return resolve_job(options.data, options.model, options.recipe, settings, options.config, resuming)
 
 
@@ -77,33 +73,15 @@ def compare(options: argparse.Namespace) -> None:
 
 def _add_job(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
     parser.usage = "%(prog)s --data PATH --model NAME --out DIR [options]"
-    parser.epilog = "Values in brackets are the defaults before a recipe changes them."
-    parser.add_argument("--data", type=Path, metavar="PATH", help=DATA_HELP)
-    parser.add_argument("--model", choices=MODELS)
-    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder for the results")
-    parser.add_argument("--recipe", choices=sorted({name for recipes in RECIPES.values() for name in recipes}))
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings; flags override it")
-    parser.add_argument("--resume", action="store_true", help="continue what is in --out, or start if it is empty")
+    add_run(parser, sorted({name for recipes in RECIPES.values() for name in recipes}))
     parser.add_argument("--all-splits", action="store_true", help="run all ten splits of iLIDS-VID or PRID-2011")
-    add_settings(parser, "training", Training, without)
-    add_settings(parser, "either model", ModelConfig)
-    add_settings(parser, "APMG", APMGConfig, [*ModelConfig.names(), *FROM_DATA])
-    add_settings(parser, "MI-TWA", MITWAConfig, ModelConfig.names())
-    add_settings(parser, "test clips", Sampling)
-    add_settings(parser, "scoring", Scoring)
-    add_settings(parser, "execution (may change on --resume)", Execution, ["from_checkpoint"])
+    add_run_settings(parser, without)
 
 
 def register(commands: Any) -> None:
     parser = command(commands, "train", train)
     _add_job(parser)
-    parser.add_argument(
-        "--from",
-        dest="from_checkpoint",
-        default=argparse.SUPPRESS,
-        metavar="CHECKPOINT",
-        help="fine-tune this checkpoint or run; the model and its settings come from it",
-    )
+    add_from(parser)
     parser = command(commands, "ablate", ablate)
     parser.add_argument("--set", required=True, choices=[name for sets in ABLATIONS.values() for name in sets])
     parser.add_argument("--only", nargs="+", metavar="VARIANT", help="just these variants of the set")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from apmg_fast.data.records import Tracklet
-from apmg_fast.data.tables import to_csv
+from apmg_fast.data.tables import read_rows, to_csv
 from apmg_fast.files import interpreting, read_json, writing
 from apmg_fast.text import label
 
@@ -26,6 +27,11 @@ class Track(NamedTuple):
     track: int
     first_frame: int
     fps: float | None
+
+
+def video_name(stem: str) -> str:
+    """As part of a file's name."""
+    return re.sub(r"[^\w-]+", "_", label(stem))[:48]
 
 
 def write_track(folder: Path, track: Track, boxes: Iterable[Sequence[Any]]) -> None:
@@ -50,6 +56,27 @@ def read_track(folder: str | Path) -> Track | None:
         if track.fps is not None and not 0 < track.fps < math.inf:
             raise ValueError(f"its fps is {track.fps}")
         return track._replace(video=label(track.video), video_id=label(track.video_id))
+
+
+def read_boxes(tracklet: Tracklet) -> dict[int, tuple[float, float, float, float, float | None]]:
+    """The left, top, width, height and confidence of an imported tracklet's crops, by frame, counting from 1."""
+    folder = Path(tracklet.path(0)).parent
+    track, stems = read_track(folder), {Path(frame).stem.lstrip("0") for frame in tracklet.frames}
+    assert track is not None
+    with interpreting(folder / BOXES_FILE):
+        (_, header), *rows = read_rows(folder / BOXES_FILE, lambda cells: "frame" in cells, "header")
+        boxes = [dict(zip(header, cells, strict=False)) for _, cells in rows]
+        return {
+            int(box["frame"]) - track.first_frame + 1: (
+                float(box["left"]),
+                float(box["top"]),
+                float(box["width"]),
+                float(box["height"]),
+                float(box["confidence"]) if box["confidence"] else None,
+            )
+            for box in boxes
+            if box["frame"].lstrip("0") in stems
+        }
 
 
 def provenance(tracklet: Tracklet) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from apmg_fast.nn import (
     TemporalMeanPool,
     UnsortedEmbed,
 )
+from apmg_fast.nn.granularity import StripeMeans
 from apmg_fast.ops.pixels import Statistics, normalise
 from apmg_fast.ops.windows import Windows
 
@@ -84,9 +85,12 @@ class APMG(VideoModel):
         self.norm_pre = vit.norm_pre
         shared = layers - config.branch_layers
         self.blocks = FastBlocks(*vit.blocks[:shared], backend=backend if backend in ("reference", "torch") else "auto")
-        branches = [nn.Sequential(*copy.deepcopy(vit.blocks[shared:layers])) for _ in config.stripes]
-        self.head = MultiGranularityHead(branches, self.grid[0], config.stripes, backend)
-        self.norm = vit.norm
+        self.head: MultiGranularityHead | StripeMeans
+        if config.branch_layers:
+            branches = [nn.Sequential(*copy.deepcopy(vit.blocks[shared:layers])) for _ in config.stripes]
+            self.head, self.norm = MultiGranularityHead(branches, self.grid[0], config.stripes, backend), vit.norm
+        else:
+            self.head, self.norm = StripeMeans(self.grid[0], config.stripes), nn.Identity()
         self.pool = TemporalCosinePool(backend) if config.pooling == "cosine" else TemporalMeanPool()
 
     @torch.no_grad()

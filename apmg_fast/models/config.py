@@ -35,7 +35,9 @@ class APMGConfig(ModelConfig):
     temperature: float = setting(0.25, "softsort's, in standard deviations of a window's scores", low=1e-3)
     stripes: tuple[int, ...] = setting((1, 2, 4), "horizontal stripes at each granularity", low=1, high=1024)
     layers: int = setting(0, "use only the backbone's first layers; 0 uses all", low=0)
-    branch_layers: int = setting(1, "how many of the layers each granularity has to itself", low=1)
+    branch_layers: int = setting(
+        1, "how many of the layers each granularity has to itself; with 0, a stripe is its tokens' mean", low=0
+    )
     pooling: str = setting("cosine", "how frames are pooled", choices=("cosine", "mean"))
     drop_path: float = setting(0.1, "stochastic depth of the last layer", low=0, high=0.9)
     cameras: int = setting(0, "the number of camera embeddings", low=0, high=10**6)

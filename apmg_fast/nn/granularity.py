@@ -44,6 +44,29 @@ def _class_scores(block: Any, tokens: Tensor) -> Tensor:
     return (attention.q_norm(query[:, :1]) * attention.k_norm(key)).sum(-1).mT * attention.scale
 
 
+def _require_whole_rows(rows: int, stripes: tuple[int, ...]) -> None:
+    if any(count < 1 or rows % count for count in stripes):
+        fitting = [count for count in range(1, rows + 1) if rows % count == 0]
+        raise ValueError(f"stripes={stripes} would cut a row of tokens; {rows} rows allow {fitting}")
+
+
+class StripeMeans(nn.Module):
+    """A head with no weights: (n, 1+N, C) -> the mean of each stripe's normalised tokens, (n, sum(stripes), C)."""
+
+    def __init__(self, rows: int, stripes: tuple[int, ...]) -> None:
+        super().__init__()
+        _require_whole_rows(rows, stripes)
+        self.stripes = stripes
+
+    def attention(self, tokens: Tensor) -> Tensor:
+        """In place of attention, each token's length, (n, 1, N)."""
+        return tokens[:, None, 1:].norm(dim=-1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        patches = F.layer_norm(tokens[:, 1:].float(), tokens.shape[-1:])
+        return torch.cat([patches.unflatten(1, (count, -1)).mean(2) for count in self.stripes], dim=1)
+
+
 class MultiGranularityHead(nn.Module):
     """Eq. 6-9: tokens (n, 1+N, C) -> class tokens (n, sum(stripes), C), before the final norm.
 
@@ -65,9 +88,7 @@ class MultiGranularityHead(nn.Module):
         self.rows, self.stripes, self.backend = rows, tuple(stripes), backend
         if not self.stripes or len(self.blocks) != len(self.stripes):
             raise ValueError(f"blocks needs one entry for each of stripes={self.stripes}, got {len(self.blocks)}")
-        if any(count < 1 or rows % count for count in self.stripes):
-            fitting = [count for count in range(1, rows + 1) if rows % count == 0]
-            raise ValueError(f"stripes={self.stripes} would cut a row of tokens; {rows} rows allow {fitting}")
+        _require_whole_rows(rows, self.stripes)
         if (refusal := self._refused(self._refusals())) is not None:
             raise ValueError(refusal)
 

@@ -109,8 +109,10 @@ class Learner:
         self.optimizer = _optimizer(self.objective, training, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.forward: Any = self.objective
-        if ranks.count() > 1:
-            self.forward = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
+        if ranks.count() > 1:  # a buffer is either the same on every rank, or not read by a training step
+            self.forward = DistributedDataParallel(
+                self.objective, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
         if execution.compile:
             self.forward = torch.compile(self.forward, dynamic=False)
         # A cycle would keep the weights, and the ranks' threads, alive after the run. Those can abort the exit.

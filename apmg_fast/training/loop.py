@@ -101,6 +101,8 @@ def new_model(job: Job, cameras: int, pretrained: bool) -> VideoModel:
 class Run:
     """Learns from identities. Another objective overrides `_sampler`, `_criterion` and `_begin_epoch`."""
 
+    camera_embeddings = True
+
     def __init__(self, job: Job, splits: Splits, folder: Path, device: torch.device) -> None:
         self.job, self.splits, self.folder, self.device = job, splits, folder, device
         training = job.training
@@ -136,7 +138,7 @@ class Run:
             self.site = with_inherited_frames(self.site, source.site)
             if self.splits.test:  # refuses a leak before the work
                 without_trained_identities(self.splits.test, source.site, self.splits.contents)
-        model = new_model(job, cameras, pretrained=not resuming and not source)
+        model = new_model(job, cameras if self.camera_embeddings else 0, pretrained=not resuming and not source)
         if source and not resuming:
             take_weights(model, source)
         return model
@@ -180,11 +182,13 @@ class Run:
             archive.write(self.folder / run_folder.STATE, "training state", on_host(tensors), header, save_file)
             save_checkpoint(self.folder / FILE_NAME, self._checkpoint(self.best_model or self.learner.result))
 
+    def _embedder(self, model: VideoModel) -> Embedder:
+        machine = dataclasses.replace(self.job.execution, precision="auto")  # as `evaluate` will
+        return Embedder(self._checkpoint(model), self.job.sampling, machine)
+
     def _score(self, model: VideoModel, dataset: Dataset, known: dict[str, str] | None = None) -> dict[str, Any]:
         ranks.copy_from_first(model.buffers())  # batch-norm statistics differ by rank, and the first one's are saved
-        machine = dataclasses.replace(self.job.execution, precision="auto")  # as `evaluate` will
-        embedder = Embedder(self._checkpoint(model), self.job.sampling, machine)
-        return evaluate_dataset(embedder, dataset, self.job.scoring, self.splits.contents, known)
+        return evaluate_dataset(self._embedder(model), dataset, self.job.scoring, self.splits.contents, known)
 
     def _requests(self, steps: range) -> Iterator[tuple[Clips, tuple[list[int], list[int]]]]:
         for step in steps:
@@ -295,6 +299,8 @@ class Run:
 
 def require_runnable(job: Job, device: torch.device) -> None:
     """Refuse a backend or a model's settings that cannot work, before any data is read."""
+    if job.objective == "identities" and not job.training.epochs:
+        raise ValueError("epochs must be at least 1, got 0")
     if reason := device_refusal(job.execution.backend, device):
         raise BackendError(f"backend {job.execution.backend!r} cannot run: {reason}")
     outline(job.model, job.execution.backend, **job.config.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ def resolve_job(
     settings: Mapping[str, Any],
     config: Path | None = None,
     resuming: Path | None = None,
+    over_recipe: Callable[[str], Mapping[str, Any]] = lambda model: {},
 ) -> Job:
     """`settings` override the `config` file, which overrides the run in `resuming`, or else the recipe."""
     record = (read_record(resuming) if resuming else None) or {}
@@ -54,7 +55,7 @@ def resolve_job(
         raise ValueError("--data and either --model or --from are required, unless --resume finds a run in --out")
     recipe = recipe or record.get("recipe") or "default"
     same = (model, recipe) == (record.get("model"), record.get("recipe"))
-    values = {**(record["settings"] if same else {}), **settings}
+    values = {**(record["settings"] if same else over_recipe(model)), **settings}
     return make_job(data, model, recipe, **values)
 
 

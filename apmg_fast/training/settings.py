@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Training(Settings):
     seed: int = setting(0, "of initialisation, sampling and augmentation", low=0, high=2**31)
     pretrained: bool = setting(True, "start from the backbone's pretrained weights")
-    epochs: int = setting(120, "an epoch sees each identity once", low=1)
+    epochs: int = setting(120, "an epoch sees each identity once; for `link`, each tracklet", low=0)
     identities_per_batch: int = setting(2, "P, over all ranks", low=2)
     clips_per_identity: int = setting(4, "K", low=1)
     frames: int = setting(8, "T: frames in a training clip", low=1, high=256)

@@ -19,7 +19,7 @@ from apmg_fast.data.cutting.tracks import Box, Selection, read_tracks
 from apmg_fast.data.cutting.video import Video
 from apmg_fast.data.images import write_jpeg
 from apmg_fast.data.listing import frame_folders
-from apmg_fast.data.provenance import Track, read_track, write_track
+from apmg_fast.data.provenance import Track, read_track, video_name, write_track
 from apmg_fast.data.records import MAX_FRAMES, SPLITS, Tracklet
 from apmg_fast.data.staging import staged
 from apmg_fast.text import label, printable
@@ -99,7 +99,7 @@ def import_tracks(
         raise ValueError(f"no box in {tracks} is larger than a pixel; boxes must be in pixels")
     footage = ImageSequence(video, first_frame) if video.is_dir() or video.name == INFO else Video(video)
     digest = footage.id[:8]
-    source = re.sub(r"[^\w-]+", "_", label(footage.stem))[:48] + "-" + digest
+    source = video_name(footage.stem) + "-" + digest
     camera = source if camera is None else camera
     _require_usable(out, camera, footage.path)
 
