@@ -14,9 +14,26 @@ _MANY, _AXES = 8192, 512  # past this many tracklets, they are compared along th
 _PASSES = 3
 _STRANGERS = 3  # the nearest tracklets of other people that make a tracklet's background
 _HANDICAP = 0.35  # the share of an unusually high background that is taken off each similarity
-_CLEAR_LEAD = 0.25
-# The lead that a link needs if no tracklet has a clear partner of its kind, and what it falls by if all have.
-_ACROSS, _WITHIN = (0.25, 0.8), (0.6, 1.0)
+_CLEAR_LEAD = 0.25  # over the background, as a share of the way from there to 1
+
+
+class _Bar(NamedTuple):
+    """What one kind of link needs: a `lead` over strangers, which falls by up to `relief` as more tracklets have a
+    clear link of that kind, and a `share` of the similarity that such links have."""
+
+    lead: float
+    relief: float
+    share: float
+
+    def similarity(self, level: float, clear: Array) -> float:
+        """`level` is the usual background, and `clear` has each tracklet's best clear link, or NaN."""
+        found = clear[~np.isnan(clear)]
+        over_strangers = level + (1 - level) * (self.lead - self.relief * len(found) / len(clear))
+        return max(over_strangers, self.share * float(np.median(found))) if len(found) else over_strangers
+
+
+_WITHIN, _ACROSS = _Bar(lead=0.6, relief=1.0, share=0.7), _Bar(lead=0.25, relief=0.8, share=0.6)
+_ACROSS_TO_LEARN = _ACROSS._replace(share=0.7)  # a wrong link that is learned becomes a confident one
 
 
 class Grouping(NamedTuple):
@@ -50,24 +67,24 @@ def _backgrounds(linkage: Linkage, groups: Array) -> Array:
     return backgrounds
 
 
-def _bar(level: float, clear: Array, leads: tuple[float, float]) -> float:
-    return level + (1 - level) * (leads[0] - leads[1] * float(clear.any(1).mean()))
-
-
-def group(vectors: Array, cameras: Array, apart: Array, threshold: float | None = None) -> Grouping:
+def group(
+    vectors: Array, cameras: Array, apart: Array, threshold: float | None = None, to_learn_from: bool = False
+) -> Grouping:
     """`vectors` (N, D) are embeddings and `cameras` (N,) numbers from 0. The pairs in `apart` are different people."""
     linkage = Linkage(comparable(vectors, cameras), cameras, apart)
     similarities, items = linkage.neighbours
     same_camera = cameras[items] == cameras[:, None]
-    floor = float(np.median(similarities[:, 0])) / 2
     # Too much is joined at first, so that a person's own tracklets do not pass for strangers.
-    linked = linkage.link(floor, np.zeros(len(vectors)), 0)
+    linked = linkage.link(float(np.median(similarities[:, 0])) / 2, np.zeros(len(vectors)), 0)
     for number in range(1, _PASSES + 1):
         backgrounds = _backgrounds(linkage, linked.groups)
         level, between = float(np.median(backgrounds)), (backgrounds[:, None] + backgrounds[items]) / 2
         clear = similarities - between > _CLEAR_LEAD * (1 - between)
-        within = max(floor, _bar(level, clear & same_camera, _WITHIN))
-        across = max(floor, _bar(level, clear & ~same_camera, _ACROSS)) if cameras.max() else within
+        best = [np.fmax.reduce(np.where(clear & kind, similarities, np.nan), 1) for kind in (same_camera, ~same_camera)]
+        within = _WITHIN.similarity(level, best[0])
+        across = (
+            (_ACROSS_TO_LEARN if to_learn_from else _ACROSS).similarity(level, best[1]) if cameras.max() else within
+        )
         used = across = round(across, 3)
         if number == _PASSES and threshold is not None:
             used = threshold

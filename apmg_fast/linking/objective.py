@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -93,5 +92,7 @@ class TrackRun(Run):
             embedder = self._embedder(self.learner.objective.model)
             vectors = embed_tracklets(embedder, tracklets, [None] * len(tracklets), progress=True)
             loss.memory.copy_(torch.from_numpy(centred(vectors - vectors.mean(0), self.cameras)))
-        people = group(loss.memory.cpu().numpy(), self.cameras, self.apart).people if ranks.is_first() else None
-        loss.groups.copy_(torch.from_numpy(np.asarray(ranks.from_first(people))))
+        if ranks.is_first():
+            people = group(loss.memory.cpu().numpy(), self.cameras, self.apart, to_learn_from=True).people
+            loss.groups.copy_(torch.from_numpy(people))
+        ranks.copy_from_first([loss.groups])
