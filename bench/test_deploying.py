@@ -54,39 +54,41 @@ def test_one_clip(measure, checkpoint, name):
     measure.alternating(warmed({f"One clip, {name}": calls}), {}, rounds=7)
 
 
-def osnet():
+def osnet(layout):
     """Its file is run alone: the package around it needs much else."""
-    if (package := importlib.util.find_spec("torchreid")) is None:
-        return None
-    source = next(Path(package.origin).parent.rglob("osnet.py"))
+    source = next(Path(importlib.util.find_spec("torchreid").origin).parent.rglob("osnet.py"))
     model = runpy.run_path(str(source))["osnet_x1_0"](pretrained=False)
-    model = model.eval().to(DEVICE, memory_format=torch.channels_last)
+    # Without statistics its activations could fade into slow subnormal numbers.
+    torch.optim.swa_utils.update_bn([torch.rand(4, 3, 256, 128)], model)
+    model = model.eval().to(DEVICE, memory_format=layout)
 
     @torch.no_grad()
     def embed(frame, boxes):
         batch = crops(torch.from_numpy(frame).to(DEVICE), boxes, (256, 128)).movedim(-1, 1)
-        return torch.nn.functional.normalize(model(batch / 255)).cpu().numpy()
+        # A CPU is quicker with a few at a time.
+        pieces = (batch.contiguous(memory_format=layout) / 255).split(len(batch) if ON_GPU else 10)
+        return torch.nn.functional.normalize(torch.cat([model(piece) for piece in pieces])).cpu().numpy()
 
     return embed
 
 
 def test_boxes(measure, checkpoint):
-    rng, cases, other = np.random.default_rng(0), {}, osnet()
+    rng, cases = np.random.default_rng(0), {}
     frame, corners = rng.integers(256, size=(1080, 1920, 3), dtype=np.uint8), rng.integers(800, size=(50, 2))
     boxes = np.hstack([corners, corners + np.array([80, 200])])
-    baselines = {n: {"osnet": functools.partial(other, frame, boxes[:n])} if other else {} for n in (1, 10, 50)}
+    layouts = {"osnet": torch.contiguous_format, "osnet-channels-last": torch.channels_last}
+    others = {name: osnet(layout) for name, layout in layouts.items() if importlib.util.find_spec("torchreid")}
+    baselines = {n: {v: functools.partial(call, frame, boxes[:n]) for v, call in others.items()} for n in (1, 10, 50)}
     for height in (128, 256):
         path = checkpoint("apmg_tiny", height)
         embedders = {"float": load(path), "int8": load(path, precision="int8")}
         embedders["int8"].embed_boxes(frame, boxes[:4], channels="bgr")  # its first-clips check
         for count, baseline in baselines.items():
-            cases[f"`embed_boxes`, apmg_tiny at {height} x {height // 2}, {count} box{'es' * (count > 1)}"] = (
-                baseline
-                | {
-                    variant: functools.partial(embedder.embed_boxes, frame, boxes[:count], channels="bgr")
-                    for variant, embedder in embedders.items()
-                }
-            )
+            case = f"`embed_boxes`, apmg_tiny at {height} x {height // 2}, {count} box{'es' * (count > 1)}"
+            cases[case] = baseline | {
+                variant: functools.partial(embedder.embed_boxes, frame, boxes[:count], channels="bgr")
+                for variant, embedder in embedders.items()
+            }
     measure.alternating(warmed(cases), {})
 
 
