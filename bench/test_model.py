@@ -51,7 +51,7 @@ def frames_for(job, clips):
 class Training:
     def __init__(self, measure, variant, clips, name="apmg_base"):
         job, model = build(variant, measure.smoke, name)
-        self.learner = Learner(model, 625, job.training, job.execution, DEVICE)
+        self.learner = Learner(model, model.criterion(625), job.training, job.execution, DEVICE)
         if variant.endswith("compiled"):
             self.learner.forward = measure.compile(self.learner.forward)
         self.frames, self.cameras, self.labels = (

@@ -36,7 +36,7 @@ def test_256_frames_repeat_bit_for_bit(backend, name, monkeypatch):
 def stepped(name, model, graphed, **settings):
     job = small_job("unused", name, **settings)
     torch.manual_seed(0)
-    learner = Learner(copy.deepcopy(model), 2, job.training, job.execution, GPU)
+    learner = Learner(copy.deepcopy(model), model.criterion(2), job.training, job.execution, GPU)
     learner.update.may_capture, readings = graphed, []
     for step in range(6):
         torch.manual_seed(step)

@@ -134,7 +134,7 @@ def losses(name, device, precision):
     job = small_job("unused", name, precision=precision, averaging=0.5, **({"drop_path": 0} if "apmg" in name else {}))
     torch.manual_seed(0)
     model = create_model(name, False, **job.config.values() | ({"cameras": 2} if "apmg" in name else {}))
-    learner = Learner(model, 2, job.training, job.execution, torch.device(device))
+    learner = Learner(model, model.criterion(2), job.training, job.execution, torch.device(device))
     learner.update.may_capture = False
     frames = torch.randint(256, (4, 3, 64, 32, 3), dtype=torch.uint8).to(device)
     readings = [learner.step(frames, [0, 1, 0, 1], [0, 0, 1, 1], 0.1) for _ in range(2)]

@@ -82,8 +82,7 @@ class TrackRun(Run):
         self.cameras = encode([tracklet.camera for tracklet in tracklets], [])[0]
         origins = list(map(provenance, tracklets))
         self.apart = Appearances(*([origin.get(name) for origin in origins] for name in COLUMNS)).pairs()
-        width = self._embedder(model).embed(tracklets[:1]).shape[1]
-        self.loss = TrackLoss(torch.from_numpy(self.cameras), width)
+        self.loss = TrackLoss(torch.from_numpy(self.cameras), model.feature_width)
         return self.loss
 
     def _begin_epoch(self) -> None:

@@ -65,17 +65,11 @@ def _threshold(best: NDArray[Any], compared: NDArray[Any], candidates: int, rate
     return float(np.tanh(z.mean() + z.std() / rarity.std() * (-np.log(wanted) - rarity.mean())))
 
 
-def _best(vectors: NDArray[Any], related: Relation) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+def _best(similarities: NDArray[Any], related: NDArray[np.bool_]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """The rows that are related to any other, their best similarity to one, and how many those are."""
-    rows = np.arange(len(vectors))
-    best, counts = np.empty(len(rows), vectors.dtype), np.empty(len(rows), np.int64)
-    for start in range(0, len(rows), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        mask = related(rows[block, None], rows)
-        counts[block], needed = mask.sum(1), mask.any(0)
-        columns = slice(None) if needed.all() else needed  # a slice copies nothing
-        best[block] = np.where(mask[:, columns], vectors[block] @ vectors[columns].T, -1).max(1, initial=-1)
-    return rows[counts > 0], best[counts > 0], counts[counts > 0]
+    counts = related.sum(1)
+    rows = np.flatnonzero(counts)
+    return rows, similarities.max(1, where=related, initial=-1)[rows], counts[rows]
 
 
 def calibrate(
@@ -85,11 +79,15 @@ def calibrate(
 
     `comparable(ones, others)` tells, for indices that broadcast, where `people` is known to be right about a pair.
     """
-    rows, best, compared = _best(vectors, lambda a, b: comparable(a, b) & (people[a] != people[b]))
-    if (count := len(np.unique(people[rows]))) < MIN_PEOPLE:
+    rows = np.arange(len(vectors))
+    known, same = comparable(rows[:, None], rows) & (rows[:, None] != rows), people[:, None] == people
+    strangers = known & ~same
+    if (count := len(np.unique(people[strangers.any(1)]))) < MIN_PEOPLE:
         return Calibration(false_accepts, None, count)
+    similarities = vectors @ vectors.T
+    _, best, compared = _best(similarities, strangers)
     threshold = _threshold(best, compared, max(candidates, 1), false_accepts * count / (count + _CAUTION))
-    rows, best, _ = _best(vectors, lambda a, b: comparable(a, b) & (people[a] == people[b]) & (a != b))
+    rows, best, _ = _best(similarities, known & same)
     kept = float((best > threshold).mean()) if len(np.unique(people[rows])) >= MIN_PEOPLE else None
     return Calibration(false_accepts, threshold, count, kept)
 

@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from apmg_fast.metrics.centring import ENOUGH, camera_sums, less_offsets, pooled_offsets, worth_centring
 from apmg_fast.retrieval.relations import Relations
 
-_VALUES = 1 << 21  # in a block, which then stays in the cache
-
 
 class Centres:
     """With `centre` None, it centres cameras that the model was not trained on, where there are several large ones.
@@ -40,7 +38,7 @@ class Centres:
         sides += [([relations.queries], self._cameras[0], extra[self._cameras[0]])] if extra.any() else []
         for files, cameras, counted in sides:
             start = 0
-            for block in (block for file in files for block in file.blocks(_VALUES // file.width + 1)):
+            for block in (block for file in files for block in file.blocks(file.cached_rows)):
                 rows = slice(start, start := start + len(block))
                 block[~counted[rows]] = 0
                 sums += camera_sums(block, cameras[rows], size)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from apmg_fast.data import Dataset, Tracklet, read_dataset
+from apmg_fast.data import Dataset, Tracklet
 from apmg_fast.data.content import CHUNK, Content, read_content, read_contents, require_present
 from apmg_fast.data.provenance import provenance
 from apmg_fast.data.reading.layouts import other_splits
-from apmg_fast.data.reading.tree import is_photo, read_photos
 from apmg_fast.data.site import Site
 from apmg_fast.data.sketch import sketch
 from apmg_fast.data.workers import each_tracklet
@@ -29,11 +28,6 @@ class _Row(NamedTuple):
 
 def _row(tracklet: Tracklet, sampling: Sampling) -> _Row:
     return _Row(read_content(tracklet), beyond_key(tracklet, sampling), provenance(tracklet))
-
-
-def read_source(data: Path, split: int) -> Dataset:
-    """A data set, or one photo."""
-    return read_photos([data]) if is_photo(data) else read_dataset(data, split)
 
 
 def describe(

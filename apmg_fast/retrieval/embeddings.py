@@ -166,6 +166,11 @@ class Embeddings:
             raise ValueError(f"{self.path} is broken: the embedding of {name} {fault(vectors[row])}; embed it again")
         return vectors
 
+    @property
+    def cached_rows(self) -> int:
+        """The size of a block that stays in a CPU's cache."""
+        return 2**21 // self.width + 1
+
     def blocks(self, size: int = BLOCK) -> Iterator[NDArray[np.float32]]:
         return (self.rows(start, start + size) for start in range(0, len(self), size))
 

@@ -19,14 +19,15 @@ import pyarrow.compute as pc
 from tqdm import tqdm
 
 from apmg_fast import ranks
-from apmg_fast.data import Tracklet
+from apmg_fast.data import Tracklet, read_dataset
 from apmg_fast.data.images import FrameError, unreadable
+from apmg_fast.data.reading.layouts import location
 from apmg_fast.data.sketch import same_data
 from apmg_fast.devices import pick_device
 from apmg_fast.models.checkpoint import checkpoint_file, fingerprint
 from apmg_fast.outputs import claimed, require_space
 from apmg_fast.retrieval.clips import embedded_frames
-from apmg_fast.retrieval.description import describe, read_source
+from apmg_fast.retrieval.description import describe
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import (
     Embeddings,
@@ -81,7 +82,7 @@ def _load(checkpoint: Path, settings: Mapping[str, Any], old: Embeddings | None)
 def _joined(sources: Sequence[Source], new: Source) -> tuple[list[Source], int]:
     """A data set that grew or moved takes its own earlier place."""
     for index, source in enumerate(sources):
-        replaceable = source.split == new.split and (source.data == new.data or not os.path.exists(source.data))
+        replaceable = source.split == new.split and (source.data == new.data or not location(source.data).exists())
         if replaceable and same_data([source.sketch, new.sketch]):
             return [*sources[:index], new, *sources[index + 1 :]], index
     return [*sources, new], len(sources)
@@ -141,7 +142,7 @@ def embed_data(
         embedder, origin = _load(checkpoint, settings, old)
         width = probe(embedder)
         tracklets, table, source = describe(
-            data, read_source(data, split), part, split, embedder.site, embedder.sampling
+            data, read_dataset(data, split), part, split, embedder.site, embedder.sampling
         )
         if old:
             is_new = pc.invert(pc.is_in(table["key"], old.column("key")))

@@ -5,19 +5,18 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from apmg_fast.data import Tracklet
+from apmg_fast.data import Tracklet, read_dataset
 from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.content import read_content, read_contents
+from apmg_fast.data.reading.layouts import location
 from apmg_fast.models.checkpoint import fingerprint
 from apmg_fast.retrieval.clips import beyond_key
-from apmg_fast.retrieval.description import read_source
 from apmg_fast.retrieval.embedder import Embedder, load
 from apmg_fast.retrieval.embeddings import Embeddings
 from apmg_fast.retrieval.photos import Photos
@@ -40,7 +39,7 @@ class _Data:
     """A data set as it is now."""
 
     def __init__(self, path: str, split: int, embedder: Embedder) -> None:
-        self.tracklets, self.site = read_source(Path(path), split).tracklets, embedder.site
+        self.tracklets, self.site = read_dataset(path, split).tracklets, embedder.site
         self.by_name = {tracklet.name: tracklet for tracklet in self.tracklets}
 
     @functools.cached_property
@@ -70,7 +69,7 @@ class Originals:
         if isinstance(file, Photos):
             return file.tracklets[row], camera
         source, embedder = file.sources[index], self.embedder_of(file)
-        if not os.path.exists(source.data):
+        if not location(source.data).exists():
             raise FileNotFoundError(f"the frames of {name} in {file.path} were in {source.data}, which is gone")
         data = self._data(source.data, source.split)
         named = tracklet = data.by_name.get(name)

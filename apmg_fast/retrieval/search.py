@@ -45,8 +45,9 @@ def _matches(relations: Relations, centres: Centres, top: int) -> Iterator[list[
         vectors = centres.of_queries(vectors, slice(first, first + len(vectors)))
         best = [(np.empty(0, np.float32), np.empty(0, np.int64))] * len(vectors)
         floors = np.full(len(vectors), -np.inf, np.float32)  # what an item must beat to enter each query's best
-        start = 0
-        for block in itertools.chain.from_iterable(gallery.blocks(_GALLERY_BLOCK) for gallery in relations.galleries):
+        # With few queries the time goes on moving the gallery; with many, on the loop over them for each block.
+        start, size = 0, min(_GALLERY_BLOCK, max(relations.queries.cached_rows, 4 * len(vectors)))
+        for block in itertools.chain.from_iterable(gallery.blocks(size) for gallery in relations.galleries):
             products = vectors @ centres.of_items(block, slice(start, start + len(block))).T
             for row in np.flatnonzero(products.max(1) > floors).tolist():
                 found = np.flatnonzero(products[row] > floors[row])

@@ -97,13 +97,12 @@ class Learner:
     """`result` is the model to keep: the one being trained, or its moving average."""
 
     def __init__(
-        self, model: VideoModel, criterion: Any, training: Training, execution: Execution, device: torch.device
+        self, model: VideoModel, criterion: nn.Module, training: Training, execution: Execution, device: torch.device
     ) -> None:
         self.training, self.device = training, device
         self.dtype = pick_dtype(execution.precision, device, training=True)
         model.grad_checkpointing |= execution.grad_checkpointing
         choose_attention(model, device, self.dtype)
-        criterion = model.criterion(criterion) if isinstance(criterion, int) else criterion
         self.objective = Objective(model, criterion).to(device).train()
         self.result = copy.deepcopy(model).requires_grad_(False) if training.averaging else model
         self.optimizer = _optimizer(self.objective, training, device)

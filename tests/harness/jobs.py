@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import resource
+import subprocess
 import sys
 
 from apmg_fast.training.settings import make_job
@@ -34,6 +36,17 @@ def files_limited_to(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def torchrun(*arguments, status=0):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "apmg_fast"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(
+        [*launcher, *rendezvous, *map(str, arguments)], capture_output=True, text=True, env=variables, timeout=200
+    )
+    assert result.returncode == status, result.stderr[-3000:]
+    return result.stderr if status else result.stdout
 
 
 def small_job(data, model="apmg_tiny", **settings):

@@ -7,7 +7,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from safetensors.torch import load_file
 
 from apmg_fast.training import loop
 from apmg_fast.training.run_folder import STATE
-from tests.harness.jobs import COMMAND, small_flags, small_job
+from tests.harness.jobs import COMMAND, small_flags, small_job, torchrun
 
 
 def outcome(folder):
@@ -93,17 +92,6 @@ def test_signals_save_first_and_resuming_is_exact(tmp_path, figures, cli):
         assert (folder / STATE).exists()
     cli("train", "--out", folder, "--resume")
     assert outcome(folder) == outcome(tmp_path / "whole")
-
-
-def torchrun(*arguments, status=0):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "apmg_fast"]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    result = subprocess.run(
-        [*launcher, *rendezvous, *map(str, arguments)], capture_output=True, text=True, env=variables, timeout=200
-    )
-    assert result.returncode == status, result.stderr[-3000:]
-    return result.stderr if status else result.stdout
 
 
 def test_two_ranks_embed_as_one_does_and_stop_together_at_a_bad_frame(tmp_path, figures, cli):

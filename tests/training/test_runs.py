@@ -161,7 +161,7 @@ def test_optimiser_steps_match_the_reference(backend, source, figures, request):
         torch.manual_seed(0)
         model = create_model(job.model, False, name, **job.config.values() | {"cameras": 1})
         model.embed.merge_weight.data.normal_(std=0.005)  # from zero, the order would hardly matter yet
-        learner, history = Learner(model, 25, job.training, job.execution, torch.device(DEVICE)), []
+        learner, history = Learner(model, model.criterion(25), job.training, job.execution, torch.device(DEVICE)), []
         for step in range(3):
             batch = sampler.batch(step)
             clips = [[tracklet.path(index) for index in frames] for _, tracklet, frames in batch]
@@ -178,8 +178,10 @@ def test_optimiser_steps_match_the_reference(backend, source, figures, request):
 def test_a_learner_is_freed_without_the_garbage_collector():
     job = small_job("unused")
     model = create_model(job.model, False, **job.config.values())
-    Learner(model, 2, job.training, job.execution, torch.device("cpu"))  # whose first imports leave cycles
-    learner = weakref.ref(Learner(model, 2, job.training, job.execution, torch.device("cpu")))
+    Learner(
+        model, model.criterion(2), job.training, job.execution, torch.device("cpu")
+    )  # whose first imports leave cycles
+    learner = weakref.ref(Learner(model, model.criterion(2), job.training, job.execution, torch.device("cpu")))
     assert learner() is None
 
 

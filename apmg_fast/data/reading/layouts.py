@@ -9,7 +9,7 @@ from pathlib import Path
 from apmg_fast.data.listing import entries
 from apmg_fast.data.reading import duke, market, mars, two_cameras
 from apmg_fast.data.reading.manifest import read_manifest
-from apmg_fast.data.reading.tree import read_tree
+from apmg_fast.data.reading.tree import is_photo, read_photos, read_tree
 from apmg_fast.data.records import SPLITS, Dataset, Tracklet, identities
 
 Reader = Callable[[Path, int], Dataset]
@@ -72,7 +72,7 @@ def _noting_junk(dataset: Dataset) -> Dataset:
 
 
 def read_dataset(path: Path | str, split: int = 0) -> Dataset:
-    """Read a benchmark's folder, a folder tree or a manifest. `split` picks one of a benchmark's ten.
+    """Read a benchmark's folder, a folder tree, a manifest or a photo. `split` picks one of a benchmark's ten.
 
     A folder that is neither a benchmark nor a labelled tree is read through its manifest.csv, if it has one.
     Market-1501's test set is single images, unless `:tracklets` follows its path.
@@ -88,6 +88,8 @@ def read_dataset(path: Path | str, split: int = 0) -> Dataset:
     if found:
         root, read = found[0]
         dataset = market.read_tracklets(root) if as_tracklets else read(root, split)
+    elif is_photo(path):
+        dataset = read_photos([path])
     else:
         dataset = _noting_junk(read_manifest(path) if path.is_file() else _read_own_folder(path))
     if not 0 <= split < dataset.splits:
