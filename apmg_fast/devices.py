@@ -38,7 +38,7 @@ def pick_dtype(precision: str, device: torch.device, *, training: bool) -> torch
         return _DTYPES[precision]
     if device.type == "cuda":
         return torch.bfloat16 if training and _has_bf16(device) else torch.float16
-    return torch.float32 if precision == "int8" else wide_dtype(device)
+    return wide_dtype(device)
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:

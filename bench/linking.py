@@ -7,11 +7,14 @@ Each seed also draws its own people, gaps and cuts. `pets` needs py-motmetrics.
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import json
 import random
 import time
 from pathlib import Path
+
+import numpy as np
 
 import apmg_fast
 from apmg_fast.data import read_dataset
@@ -69,6 +72,8 @@ def import_pieces(source, folder, rng):
 
 def idf1(source, path):
     import motmetrics
+
+    np.asfarray = functools.partial(np.asarray, dtype=float)  # py-motmetrics 1.4 needs it, and NumPy 2 has none
 
     truth, found = motmetrics.io.loadtxt(source / "gt" / "gt.txt", min_confidence=1), motmetrics.io.loadtxt(path)
     events = motmetrics.utils.compare_to_groundtruth(truth, found, "iou", distth=0.5)

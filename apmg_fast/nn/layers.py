@@ -114,11 +114,11 @@ def _step(
         return stream, Branch(_on_kept(widen, x, second), layer.down_bias, second)
 
 
-def _pieces(x: Tensor) -> Sequence[Tensor]:
+def _pieces(x: Tensor, values: int) -> Sequence[Tensor]:
     # A compiler would have to fix the batch size to unroll them.
     if not x.is_cpu or not has_static_value(x.shape[0]):
         return [x]
-    count = -(-x.shape[0] // max(1, _CPU_VALUES // (x.shape[1] * x.shape[2])))
+    count = -(-x.shape[0] // max(1, values // (x.shape[1] * x.shape[2])))
     return x.chunk(count) if count > 1 else [x]
 
 
@@ -126,7 +126,8 @@ def _through(blocks: list[Any], x: Tensor, dtype: torch.dtype, backend: str, che
     layers = [_layer(block, dtype) for block in blocks]
     factors = [[_factors(drop, x, dtype) for drop in (block.drop_path1, block.drop_path2)] for block in blocks]
     pieces, start = [], 0
-    for stream in _pieces(x):
+    widens = isinstance(layers[0].up, int8.Rounded)  # to fp32, to round its inputs
+    for stream in _pieces(x, _CPU_VALUES // 2 if widens else _CPU_VALUES):
         branch, frames = None, slice(start, start := start + stream.shape[0])
         for layer, pair in zip(layers, factors, strict=True):
             first, second = (None if factor is None else factor[frames] for factor in pair)

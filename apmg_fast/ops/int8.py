@@ -41,15 +41,15 @@ class Int8Sizes(NamedTuple):
 
 
 @constant
-def _hadamard(device: torch.device) -> Tensor:
+def _hadamard(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Orthogonal, and its rows sum to 1, so that a group's mean does not gather in one channel."""
     signs = [[-1 if (i % 4 == j % 4) != (i // 4 == j // 4) else 1 for j in range(GROUP)] for i in range(GROUP)]
-    return torch.tensor([[sign / 4 for sign in row] for row in signs], device=device)
+    return torch.tensor([[sign / 4 for sign in row] for row in signs], dtype=dtype, device=device)
 
 
 def rotated(x: Tensor) -> Tensor:
-    """(rows, width) in fp32, with each outlier spread over its group. On both sides of a product, it cancels."""
-    return (x.float().reshape(-1, GROUP) @ _hadamard(x.device)).view(x.shape)
+    """(rows, width), with each outlier spread over its group. On both sides of a product, it cancels."""
+    return (x.reshape(-1, GROUP) @ _hadamard(x.dtype, x.device)).view(x.shape)
 
 
 def weight_steps(weight: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def weight_steps(weight: Tensor) -> Tensor:
 
 
 def rounded(weight: Tensor) -> Rounded:
-    weight = rotated(weight)
+    weight = rotated(weight.float())
     steps = weight_steps(weight)
     return Rounded((weight / steps[:, None]).round_().to(torch.int8), steps)
 
@@ -77,15 +77,15 @@ def as_bytes(x: Tensor, zero: int) -> Tensor:
     return x.add_(_ROUNDER + zero).view(torch.int32).to(torch.uint8)
 
 
-def _product(x: Tensor, levels: Tensor, steps: Tensor) -> Tensor:
-    """round(x) @ (levels * steps)^T in fp32. It overwrites `x`."""
+def _product(x: Tensor, levels: Tensor, steps: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """round(x) @ (levels * steps)^T. It overwrites `x`, which is fp32."""
     if x.is_cuda:
         rows = F.pad(x.round_().to(torch.int8), (0, 0, 0, max(0, 17 - len(x))))  # the fewest that PyTorch takes
         return torch._int_mm(rows, levels.T)[: len(x)] * steps
     # Without VNNI, a CPU's `_int_mm` is slower than fp32.
     weights = packed(levels, lambda: torch.ops.onednn.qlinear_prepack(levels, None))
     return torch.ops.onednn.qlinear_pointwise(
-        as_bytes(x, 128), 1.0, 128, weights.levels, steps, weights.zeros, None, 1.0, 0, x.dtype, "none", [], ""
+        as_bytes(x, 128), 1.0, 128, weights.levels, steps, weights.zeros, None, 1.0, 0, dtype, "none", [], ""
     )
 
 
@@ -114,11 +114,13 @@ def _run(
 ) -> tuple[Tensor]:
     if variant != "torch":
         return (_linear(x, levels, steps, bias, sizes.gelu, variant),)
-    x = rotated(x)
-    own = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp_min(LEAST) / 127
-    product = _traced_product if torch.compiler.is_compiling() else _product
-    out = product(x.mul_(own.reciprocal()), levels, steps).mul_(own)
-    out = out if bias is None else out.add_(bias)
+    traced = torch.compiler.is_compiling()
+    between = dtype if x.is_cpu and dtype == torch.bfloat16 and not traced else torch.float32  # it has fp32's range
+    x = rotated(x.to(between)).float()
+    own = (torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True)).clamp_min(LEAST) / 127).to(between)
+    x.mul_(own.float().reciprocal())
+    out = (_traced_product(x, levels, steps) if traced else _product(x, levels, steps, between)).mul_(own)
+    out = out if bias is None else out.add_(bias.to(between))
     return ((torch.ops.aten.gelu_(out) if sizes.gelu else out).to(dtype),)
 
 

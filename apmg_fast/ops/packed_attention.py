@@ -14,6 +14,9 @@ from apmg_fast.ops.choice import choose
 from apmg_fast.ops.record import HALVES, Op, normal
 from apmg_fast.ops.registration import operator
 
+# The library's bf16 attention is written for AMX. Without it, it takes 2.5 times as long as two products and a softmax.
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
+
 
 class SelfAttentionSizes(NamedTuple):
     length: int
@@ -66,6 +69,20 @@ def _by_library(qkv: Tensor, scale: float) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).flatten(2)
 
 
+def _heads(qkv: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Scaled queries, keys, values and the attention's weights, each (n, heads, L, ...)."""
+    query, key, value = qkv.permute(2, 0, 3, 1, 4).contiguous().unbind()
+    query = query * scale
+    return query, key, value, (query @ key.mT).softmax(-1)
+
+
+def _on_cpu(qkv: Tensor, scale: float) -> Tensor:
+    if qkv.dtype != torch.bfloat16 or _HAS_AMX:
+        return _by_library(qkv, scale)
+    *_, value, weights = _heads(qkv, scale)
+    return (weights @ value).transpose(1, 2).flatten(2)
+
+
 class _Recomputed(torch.autograd.Function):
     """On a CPU in bf16, the library's backward pass is slower than plain products and a softmax computed again."""
 
@@ -73,15 +90,14 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, scale: float) -> Tensor:
         ctx.scale = scale
         ctx.save_for_backward(qkv)
-        return _by_library(qkv, scale)
+        return _on_cpu(qkv, scale)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
         (qkv,) = ctx.saved_tensors
-        query, key, value = qkv.permute(2, 0, 3, 1, 4).contiguous().unbind()
-        grad, query = grad_out.unflatten(2, qkv.shape[3:]).transpose(1, 2).contiguous(), query * ctx.scale
-        weights = (query @ key.mT).softmax(-1)
+        query, key, value, weights = _heads(qkv, ctx.scale)
+        grad = grad_out.unflatten(2, qkv.shape[3:]).transpose(1, 2).contiguous()
         grad_dots = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
         parts = (grad_dots @ key).mul_(ctx.scale), grad_dots.mT @ query, weights.mT @ grad
         return torch.stack([part.transpose(1, 2) for part in parts], dim=2), None
@@ -92,7 +108,9 @@ def _run(
 ) -> tuple[Tensor]:
     if variant != "torch":
         return (_attend(qkv, scale, variant)[0],)
-    return (_Recomputed.apply(qkv, scale) if qkv.is_cpu and qkv.requires_grad else _by_library(qkv, scale),)
+    if not qkv.is_cpu:
+        return (_by_library(qkv, scale),)
+    return (_Recomputed.apply(qkv, scale) if qkv.requires_grad else _on_cpu(qkv, scale),)
 
 
 def _inputs(sizes: SelfAttentionSizes, frames: int, generator: torch.Generator) -> list[Tensor]:

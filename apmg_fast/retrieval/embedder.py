@@ -47,11 +47,12 @@ class Embedder(nn.Module):
         self.site, self.settings, self.sampling, self.machine = checkpoint.site, checkpoint.settings, sampling, machine
         device = pick_device(machine.device)
         self._int8 = machine.precision == "int8"
-        if self._int8 and device.type != "cpu" and not isinstance(checkpoint.model.config, APMGConfig):
+        rounds_maps = self._int8 and not isinstance(checkpoint.model.config, APMGConfig)
+        if rounds_maps and device.type != "cpu":
             raise ValueError(f"{checkpoint.model.name} has int8 only on a CPU, as PyTorch's convolutions do")
         self._source: Checkpoint | None = checkpoint
         self._unchecked = _CHECKED_CLIPS if self._int8 else 0
-        self._freeze(pick_dtype(machine.precision, device, training=False), device)
+        self._freeze(pick_dtype("fp32" if rounds_maps else machine.precision, device, training=False), device)
         self.eval()
 
     def _freeze(self, dtype: torch.dtype, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import copy
 import json
 import logging
 import os
@@ -122,15 +122,17 @@ def export_onnx(
         runtime = onnx_runtime()
         for module in ("onnx", "onnxscript"):
             extras.require(module, "onnx")
-        opened = functools.partial(load, checkpoint, device="cpu", backend="torch", **sampling)
-        full = opened(precision="fp32")
+        full = load(checkpoint, device="cpu", backend="torch", precision="fp32", **sampling)
         probe(full)
         if with_cameras and not full.has_cameras:
             raise ValueError(f"{checkpoint} has no camera embeddings")
         if int8 and not isinstance(full.model.config, APMGConfig):
             raise ValueError(f"{full.model.name} is exported only in fp32, which ONNX Runtime runs faster than int8")
         trial = _inputs(full, with_cameras)
-        program = _exported(opened(precision="int8") if int8 else full, trial)
+        exported = copy.deepcopy(full) if int8 else full
+        if int8:  # with fp32 between the products, whatever this CPU would choose
+            exported.model = full.model.freeze(int8=True)
+        program = _exported(exported, trial)
         program.model.metadata_props.update(
             checkpoint_sha256=fingerprint(checkpoint),
             cameras=json.dumps(full.site.cameras if with_cameras else []),
