@@ -134,7 +134,8 @@ def test_a_stream_that_changes_size_is_cut_at_its_first(tmp_path, person):
 
 
 def test_a_title_in_latin_1_does_not_matter(tmp_path, person):
-    video = encode(tmp_path / "v.avi", [scene()] * 4, title="Entrée", metadata_encoding="latin-1")
+    video = encode(tmp_path / "v.avi", [scene()] * 4, title="Entree")
+    video.write_bytes(video.read_bytes().replace(b"Entree", "Entrée".encode("latin-1")))
     import_tracks(video, person, tmp_path / "out")
     assert b"Entr\xe9e" in video.read_bytes()
     assert_the_person(tmp_path / "out")

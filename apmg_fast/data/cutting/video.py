@@ -40,11 +40,11 @@ class Video:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         try:
-            with self._av.open(str(self.path.absolute()), metadata_errors="replace") as container:
+            with self._av.open(str(self.path.absolute())) as container:
                 if not container.streams.video:
                     raise ValueError(f"{self.path} has no video stream")
                 stream = container.streams.video[0]
-                self._require_size(stream.width, stream.height)
+                self._require_size(stream.codec_context.width, stream.codec_context.height)
                 yield container, stream
         except self._av.FFmpegError as error:
             raise ValueError(f"cannot decode {self.path} after {self._decoded} frames: {error}") from error
@@ -57,7 +57,7 @@ class Video:
         """The wanted frames, counted from 0, one at a time."""
         last = max(wanted)
         with self._opened() as (container, stream):
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             for index, frame in enumerate(container.decode(stream)):
                 self._decoded = index + 1
                 if index == 0:
