@@ -22,6 +22,9 @@ from apmg_fast.data.cutting.importing import import_tracks
 from apmg_fast.data.records import identities
 from apmg_fast.data.tables import to_csv
 
+# PETS09-S2L1 gives someone who returns a new number. These are the same people, model-labelled from their crops.
+RETURNS = {19: 1, 13: 2, 11: 3, 12: 4, 9: 5, 10: 6, 14: 8, 15: 8, 18: 8}
+
 
 def with_gaps(tracklets, rng):
     """A third are missing, and a third of the rest are cut in two."""
@@ -71,13 +74,15 @@ def import_pieces(source, folder, rng):
 
 
 def idf1(source, path):
+    """Against the published tracks, and against the people."""
     import motmetrics
 
     np.asfarray = functools.partial(np.asarray, dtype=float)  # py-motmetrics 1.4 needs it, and NumPy 2 has none
 
     truth, found = motmetrics.io.loadtxt(source / "gt" / "gt.txt", min_confidence=1), motmetrics.io.loadtxt(path)
-    events = motmetrics.utils.compare_to_groundtruth(truth, found, "iou", distth=0.5)
-    return round(float(motmetrics.metrics.create().compute(events, metrics=["idf1"])["idf1"].iloc[0]), 4)
+    truths = truth, truth.rename(index=RETURNS, level="Id")
+    events = [motmetrics.utils.compare_to_groundtruth(truth, found, "iou", distth=0.5) for truth in truths]
+    return motmetrics.metrics.create().compute_many(events, metrics=["idf1"])["idf1"].round(4).tolist()
 
 
 def main():

@@ -26,7 +26,7 @@ class _Bar(NamedTuple):
     share: float
 
     def similarity(self, level: float, clear: Array) -> float:
-        """`level` is the usual background, and `clear` has each tracklet's best clear link, or NaN."""
+        """`level` is the usual background, and `clear` has the similarity of each tracklet's clear links, or NaN."""
         found = clear[~np.isnan(clear)]
         over_strangers = level + (1 - level) * (self.lead - self.relief * len(found) / len(clear))
         return max(over_strangers, self.share * float(np.median(found))) if len(found) else over_strangers
@@ -80,11 +80,11 @@ def group(
         backgrounds = _backgrounds(linkage, linked.groups)
         level, between = float(np.median(backgrounds)), (backgrounds[:, None] + backgrounds[items]) / 2
         clear = similarities - between > _CLEAR_LEAD * (1 - between)
-        best = [np.fmax.reduce(np.where(clear & kind, similarities, np.nan), 1) for kind in (same_camera, ~same_camera)]
-        within = _WITHIN.similarity(level, best[0])
-        across = (
-            (_ACROSS_TO_LEARN if to_learn_from else _ACROSS).similarity(level, best[1]) if cameras.max() else within
-        )
+        # In one camera a tracklet's best link is often the next piece of its track, and closer than any other.
+        usual = np.ma.masked_array(similarities, ~(clear & same_camera)).mean(1).filled(np.nan)
+        best = np.ma.masked_array(similarities, ~(clear & ~same_camera)).max(1).filled(np.nan)
+        within, bar = _WITHIN.similarity(level, usual), _ACROSS_TO_LEARN if to_learn_from else _ACROSS
+        across = bar.similarity(level, best) if cameras.max() else within
         used = across = round(across, 3)
         if number == _PASSES and threshold is not None:
             used = threshold

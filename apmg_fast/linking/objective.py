@@ -22,6 +22,7 @@ from apmg_fast.training.loop import Run
 from apmg_fast.training.splits import Splits
 
 _TEMPERATURE, _MOMENTUM = 0.07, 0.8
+_DOUBT = 0.4  # taken off the similarity of a rival who may be the same person, where others are known not to be
 _LEFT_OUT = -1e4  # a logit that counts for nothing, and leaves the loss finite when all are
 
 
@@ -36,29 +37,36 @@ class TrackLoss(nn.Module):
     """Each clip picks its own tracklet from among its camera's, and the rest of its group from among all.
 
     `memory` has a unit vector for each tracklet, a moving average of its clips'. Labels are its rows.
+    `apart` (pairs, 2) were on screen together.
     """
 
     memory: Tensor
     groups: Tensor
     cameras: Tensor
+    apart: Tensor
 
-    def __init__(self, cameras: Tensor, width: int) -> None:
+    def __init__(self, cameras: Tensor, apart: Tensor, width: int) -> None:
         super().__init__()
         self.register_buffer("memory", torch.zeros(len(cameras), width))
         self.register_buffer("groups", torch.arange(len(cameras)))
         self.register_buffer("cameras", cameras, persistent=False)
+        places = torch.cat([apart, apart.flip(1), torch.tensor([[len(cameras), 0]])]) @ torch.tensor([len(cameras), 1])
+        self.register_buffer("apart", places.sort().values, persistent=False)  # in an N x N table, and one past it
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             features = F.normalize(features.flatten(1))
             features = F.normalize(features - features.mean(0))
             logits = features @ self.memory.clone().T / _TEMPERATURE  # the backward pass needs it as it is now
-            itself = labels[:, None] == torch.arange(len(self.memory), device=labels.device)
+            rows = torch.arange(len(self.memory), device=labels.device)
+            itself, places = labels[:, None] == rows, labels[:, None] * len(rows) + rows
+            apart = self.apart[torch.searchsorted(self.apart, places)] == places
             grouped = self.groups[labels, None] == self.groups
             elsewhere = self.cameras[labels, None] != self.cameras
+            as_rivals = logits - _DOUBT / _TEMPERATURE * (apart.any(1, keepdim=True) & ~apart & ~elsewhere)
 
             def loss(wanted: Tensor, ignored: Tensor) -> Tensor:
-                rivals = logits.masked_fill(ignored, _LEFT_OUT).logsumexp(1, keepdim=True)
+                rivals = as_rivals.masked_fill(ignored, _LEFT_OUT).logsumexp(1, keepdim=True)
                 return ((F.softplus(rivals - logits) * wanted).sum(1) / wanted.sum(1).clamp(min=1)).mean()
 
             with torch.no_grad():
@@ -82,7 +90,7 @@ class TrackRun(Run):
         self.cameras = encode([tracklet.camera for tracklet in tracklets], [])[0]
         origins = list(map(provenance, tracklets))
         self.apart = Appearances(*([origin.get(name) for origin in origins] for name in COLUMNS)).pairs()
-        self.loss = TrackLoss(torch.from_numpy(self.cameras), model.feature_width)
+        self.loss = TrackLoss(torch.from_numpy(self.cameras), torch.from_numpy(self.apart), model.feature_width)
         return self.loss
 
     def _begin_epoch(self) -> None:

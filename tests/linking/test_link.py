@@ -166,11 +166,10 @@ def test_mistakes_are_named_before_the_work(figures, tmp_path, part, settings, m
     assert not list(tmp_path.iterdir())
 
 
-def test_the_loss_pulls_a_group_together_and_ignores_other_cameras_strangers():
-    loss = TrackLoss(torch.tensor([0, 0, 1, 1]), 4)
-
-    def pull(groups):
+def test_the_loss_pulls_a_group_together_and_pushes_known_strangers_hardest():
+    def pull(groups, cameras=(0, 0, 1, 1), apart=()):
         """How the first clip is moved along each tracklet's memory."""
+        loss = TrackLoss(torch.tensor(cameras), torch.tensor(apart, dtype=torch.int64).view(-1, 2), 4)
         loss.memory.copy_(torch.eye(4))
         loss.groups.copy_(torch.tensor(groups))
         clip = F.normalize(torch.ones(1, 4)).requires_grad_()
@@ -179,3 +178,5 @@ def test_the_loss_pulls_a_group_together_and_ignores_other_cameras_strangers():
 
     alone, grouped = pull([0, 1, 2, 3]), pull([0, 1, 0, 3])
     assert alone[0] > 0 > alone[1] and alone[2] == pytest.approx(0, abs=1e-5) and grouped[2] > 0 > grouped[3]
+    one_camera = pull([0, 1, 2, 3], (0, 0, 0, 0), [(0, 3)])
+    assert one_camera[3] < 100 * one_camera[2] < 0
