@@ -12,6 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/apmg-fast data synthesize --out build/demo/data
 	$(BIN)/apmg-fast train --data build/demo/data --model apmg_tiny --recipe demo --out build/demo/run
 	$(BIN)/apmg-fast evaluate build/demo/run/model.safetensors --data build/demo/data
+	$(BIN)/apmg-fast link --data build/demo/data/test --from build/demo/run --epochs 10 --out build/demo/people
 
 test: $(VENV)/.developer $(VENV)/oldest-triton/.installed
 	APMG_OLDEST_TRITON=$(CURDIR)/$(VENV)/oldest-triton $(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal $(ARGS)

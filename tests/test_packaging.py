@@ -86,7 +86,7 @@ def test_an_install_runs_the_demo(checkout, tmp_path, source, with_nvcc):
     assert "mAP" in command(
         "train", "--data", "data", "--model", "apmg_tiny", "--recipe", "demo", "--out", "run", *epochs
     )
-    assert next(home.glob("lib/*/site-packages/apmg_fast/retrieval/report.html"))
+    assert len(list(home.glob("lib/*/site-packages/apmg_fast/*/report.html"))) == 2
 
 
 @needs_nvcc

@@ -1,16 +1,14 @@
-"""Group tracklets into people, at a threshold that their embeddings suggest. docs/linking.md has the reasons."""
+"""Group tracklets into people, at a threshold that their embeddings suggest."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from apmg_fast.linking.linkage import Array, Linkage, nearest, totals
-from apmg_fast.metrics.centring import centred
+from apmg_fast.linking.space import comparable
 
-_MANY, _AXES = 8192, 512  # past this many tracklets, they are compared along this many principal axes
 _PASSES = 3
 _STRANGERS = 3  # the nearest tracklets of other people that make a tracklet's background
 _HANDICAP = 0.35  # the share of an unusually high background that is taken off each similarity
@@ -44,16 +42,6 @@ class Grouping(NamedTuple):
     threshold: float
 
 
-def comparable(vectors: Array, cameras: Array) -> Array:
-    """Unit vectors without what all tracklets, or all of a camera's, have in common."""
-    mean = vectors.mean(0, dtype=np.float64).astype(np.float32)
-    if len(vectors) <= _MANY or vectors.shape[1] <= _AXES:
-        return centred(vectors - mean, cameras)
-    sample = torch.from_numpy(vectors[:: len(vectors) // _MANY] - mean)
-    axes = torch.linalg.eigh(sample.T @ sample).eigenvectors[:, -_AXES:].numpy()
-    return centred(vectors @ axes - mean @ axes, cameras)
-
-
 def _backgrounds(linkage: Linkage, groups: Array) -> Array:
     """Each tracklet's mean similarity to the nearest strangers. Where its own group fills its list, the group's."""
     similarities, items = linkage.neighbours
@@ -71,7 +59,7 @@ def group(
     vectors: Array, cameras: Array, apart: Array, threshold: float | None = None, to_learn_from: bool = False
 ) -> Grouping:
     """`vectors` (N, D) are embeddings and `cameras` (N,) numbers from 0. The pairs in `apart` are different people."""
-    linkage = Linkage(comparable(vectors, cameras), cameras, apart)
+    linkage = Linkage(comparable(vectors, cameras, apart), cameras, apart)
     similarities, items = linkage.neighbours
     same_camera = cameras[items] == cameras[:, None]
     # Too much is joined at first, so that a person's own tracklets do not pass for strangers.

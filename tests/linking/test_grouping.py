@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.cluster import hierarchy
 
-from apmg_fast.linking import grouping
+from apmg_fast.linking import space
 from apmg_fast.linking.grouping import group
 from apmg_fast.linking.linkage import Linkage
 from apmg_fast.linking.scoring import pair_scores
@@ -70,11 +70,23 @@ def test_order_does_not_matter_and_the_reported_threshold_repeats_the_result():
 
 
 def test_many_tracklets_are_compared_along_principal_axes(monkeypatch):
-    monkeypatch.setattr(grouping, "_MANY", 100)
-    monkeypatch.setattr(grouping, "_AXES", 64)
+    monkeypatch.setattr(space, "_MANY", 100)
+    monkeypatch.setattr(space, "_AXES", 64)
     vectors, people, seen_by = sightings([4] * 50, noise=0.4)
-    assert grouping.comparable(vectors, seen_by).shape == (200, 64)
+    assert space.comparable(vectors, seen_by, NO_PAIRS).shape == (200, 64)
     assert np.array_equal(together(group(vectors, seen_by, NO_PAIRS).people), together(people))
+
+
+def test_a_model_that_uses_few_axes_does_not_join_strangers():
+    vectors, people, seen_by = sightings([3] * 24, noise=0.4)
+    vectors[:, 4:] /= 8
+    assert pair_scores(group(vectors, seen_by, NO_PAIRS).people, people)["precision"] > 0.9
+
+
+def test_few_people_are_linked_where_known_strangers_are_unlike():
+    vectors, people, seen_by = sightings([12] * 3, cameras=1)
+    apart = np.argwhere(people[:, None] < people)[::5]
+    assert np.array_equal(together(group(vectors, seen_by, apart).people), together(people))
 
 
 def test_pair_scores():

@@ -178,5 +178,5 @@ def test_the_loss_pulls_a_group_together_and_pushes_known_strangers_hardest():
 
     alone, grouped = pull([0, 1, 2, 3]), pull([0, 1, 0, 3])
     assert alone[0] > 0 > alone[1] and alone[2] == pytest.approx(0, abs=1e-5) and grouped[2] > 0 > grouped[3]
-    one_camera = pull([0, 1, 2, 3], (0, 0, 0, 0), [(0, 3)])
-    assert one_camera[3] < 100 * one_camera[2] < 0
+    unknown, known = (pull([0, 1, 2, 3], (0, 0, 0, 0), apart) for apart in ([], [(0, 3)]))
+    assert unknown[3] == pytest.approx(unknown[2]) and known[3] < unknown[3] < known[2]
