@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 BASELINES = {
     "reference": "the paper's",
     "samelayers": "the paper's on our layers",
+    "unfused": "the paper's with unfused attention",
     "sameint8": "the paper's in our int8",
     "float": "ours without int8",
     "osnet": "OSNet x1.0",

@@ -96,27 +96,27 @@ def in_openvino(path, monkeypatch):
     if importlib.util.find_spec("openvino") is None:
         return None
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # without it, OpenVINO reports no usage
-    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = importlib.import_module("openvino").Core().compile_model(path, "CPU", options)
+    compiled = importlib.import_module("openvino").Core().compile_model(path, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
     return lambda frames: compiled([frames])[0]
 
 
 @pytest.mark.parametrize(
     ("name", "height", "clips", "precision"),
     [
-        ("apmg_tiny", 128, 8, "fp32"),
+        ("apmg_tiny", 128, 8, "auto"),
         ("apmg_tiny", 128, 8, "int8"),
-        ("apmg_base", 256, 1, "fp32"),
+        ("apmg_base", 256, 1, "auto"),
         ("apmg_base", 256, 1, "int8"),
-        ("mitwa_resnet50", 256, 1, "fp32"),
+        ("mitwa_resnet50", 256, 1, "auto"),
     ],
 )
 @torch.no_grad()
 def test_runtimes(measure, checkpoint, tmp_path, monkeypatch, name, height, clips, precision):
+    """Each at its own default: OpenVINO, like this package, uses bf16 if the CPU has it, and ONNX Runtime does not."""
     if importlib.util.find_spec("onnxscript") is None:
         pytest.skip("it needs the extra `onnx`")
     path, exported = checkpoint(name, height), tmp_path / "model.onnx"
-    export_onnx(path, exported, precision=precision)
+    export_onnx(path, exported, precision="int8" if precision == "int8" else "fp32")
     embedder = load(path, device="cpu", precision=precision)
     frames = clips_for(embedder, clips)
     session = onnx_runtime().InferenceSession(exported, providers=["CPUExecutionProvider"])
@@ -129,5 +129,6 @@ def test_runtimes(measure, checkpoint, tmp_path, monkeypatch, name, height, clip
     results = {variant: call() for variant, call in calls.items()}
     cosines = {variant: float((got * results["ours"]).sum(1).min()) for variant, got in results.items()}
     assert min(cosines.values()) > 0.99, cosines
-    case = f"Exported {name} at {height} x {height // 2}, {precision}, {clips} clip{'s' * (clips > 1)}"
+    kind = name + " in int8" * (precision == "int8")
+    case = f"Exported {kind} at {height} x {height // 2}, {clips} clip{'s' * (clips > 1)}"
     measure.alternating({case: calls}, {})

@@ -1,8 +1,8 @@
 """Whole models, from uint8 frames: forward + backward, the trainer's own step, and the embedder.
 
 `reference` is the paper's architecture on timm's blocks. `samelayers` is that with this package's shared layers,
-and `sameint8` with its int8. `default` is this package's default model, which also has
-the raster path and the softsort gradient.
+`sameint8` with its int8, and `unfused` with attention as two products. `default` is this package's default model,
+which also has the raster path and the softsort gradient.
 """
 
 import pytest
@@ -14,7 +14,7 @@ from apmg_fast.graphs import Replayed
 from apmg_fast.models.checkpoint import Checkpoint
 from apmg_fast.retrieval.embedder import Embedder
 from apmg_fast.retrieval.settings import Machine
-from apmg_fast.training.learner import Learner
+from apmg_fast.training.learner import Learner, choose_attention
 from apmg_fast.training.settings import make_job
 from bench.measure import CLIPS, DEVICE, DTYPE, ON_GPU, PRECISION, tensor_memory
 
@@ -103,13 +103,16 @@ def test_training(measure, clips):
     cases = {"training step": steps} | (
         {"forward + backward": passes, "training step, graphed": graphed} if ON_GPU else {}
     )
-    measure.alternating({f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}, facts, repeats=REPEATS)
+    cases = {f"APMG {name}, {clips} clips": calls for name, calls in cases.items()}
+    measure.alternating(cases, facts, repeats=REPEATS, rounds=5 if ON_GPU else 3)
 
 
 def embedder_for(variant, smoke):
     job, model = build("default" if variant == "int8" else variant, smoke)
     precision = "int8" if "int8" in variant else "auto"
     embedder = Embedder(Checkpoint(model), job.sampling, Machine(precision=precision))
+    if variant.startswith("unfused"):
+        choose_attention(embedder.model, DEVICE, DTYPE)
     if variant == "sameint8":  # the paper's head runs its blocks in full, so they count too
         embedder.model.head.blocks = torch.nn.ModuleList(nn.FastBlocks(*own) for own in embedder.model.head.blocks)
         for branch in embedder.model.head.blocks:
@@ -121,7 +124,8 @@ def embedder_for(variant, smoke):
 def test_embedding(measure, smoke, clips):
     """Both sides are frozen, with their linear layers cast beforehand."""
     eager, graphed, facts = {}, {}, {}
-    for variant in [*variants(measure, clips), *measure.chosen(["sameint8", "int8"] if clips == CLIPS else [])]:
+    more = [*["unfused-compiled"] * (not ON_GPU and torch.bfloat16 == DTYPE), "sameint8", "int8"]
+    for variant in [*variants(measure, clips), *measure.chosen(more if clips == CLIPS else [])]:
         job, embedder = embedder_for(variant, smoke)
         frames = frames_for(job, clips)
         call = torch.no_grad()(measure.compile(embedder) if variant.endswith("compiled") else embedder)
@@ -138,7 +142,7 @@ def test_embedding(measure, smoke, clips):
     for suffix, calls in {"": eager, ", graphed": graphed}.items():
         cases[f"APMG embedding{suffix}, {clips} clips"] = {v: call for v, call in calls.items() if "int8" not in v}
         if "int8" in calls:
-            others = {v: call for v, call in calls.items() if not v.startswith(("default", "samelayers"))}
+            others = {v: call for v, call in calls.items() if not v.startswith(("default", "samelayers", "unfused"))}
             cases[f"APMG embedding in int8{suffix}, {clips} clips"] = others
     measure.alternating(cases, facts, repeats=REPEATS)
 
