@@ -30,6 +30,7 @@ ABLATIONS: dict[str, dict[str, Variants]] = {
             "default": {},
             "paper-architecture": _PAPER,
             "no-partition": {"embedding": "unsorted"},
+            "one-part": {"parts": 1},
             "plain-16x16-half-the-tokens": {"embedding": "plain"},
             "fixed-scores": {"score_grad": "none"},
             "one-stripe": {"stripes": (1,)},

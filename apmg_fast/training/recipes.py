@@ -30,7 +30,19 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
     "apmg": {
         "default": {},
         "paper": {"learning_rate": 0.09, "raster_path": False},
-        "quick": {**_QUICK, "learning_rate": 0.003, "camera_dropout": 0.0},
+        "quick": {
+            **_QUICK,
+            "clips_per_identity": 6,
+            "frames": 1,
+            "epochs": 60,
+            "optimizer": "adamw",
+            "learning_rate": 2e-4,
+            "weight_decay": 0.05,
+            "new_rate_scale": 10.0,
+            "embedding_rate_scale": 0.1,
+            "drop_path": 0.0,
+            "camera_dropout": 0.0,
+        },
         "demo": {
             **_QUICK,
             "height": 64,
