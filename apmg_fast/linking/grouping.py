@@ -30,8 +30,8 @@ class _Bar(NamedTuple):
         return max(over_strangers, self.share * float(np.median(found))) if len(found) else over_strangers
 
 
-_WITHIN, _ACROSS = _Bar(lead=0.6, relief=1.0, share=0.7), _Bar(lead=0.25, relief=0.8, share=0.6)
-_ACROSS_TO_LEARN = _ACROSS._replace(share=0.7)  # a wrong link that is learned becomes a confident one
+_WITHIN, _ACROSS = _Bar(lead=0.6, relief=1.0, share=0.55), _Bar(lead=0.25, relief=0.8, share=0.5)
+_SHARE_TO_LEARN = 0.7  # a wrong link that is learned becomes a confident one
 
 
 class Grouping(NamedTuple):
@@ -62,6 +62,7 @@ def group(
     linkage = Linkage(comparable(vectors, cameras, apart), cameras, apart)
     similarities, items = linkage.neighbours
     same_camera = cameras[items] == cameras[:, None]
+    bars = [bar._replace(share=_SHARE_TO_LEARN) if to_learn_from else bar for bar in (_WITHIN, _ACROSS)]
     # Too much is joined at first, so that a person's own tracklets do not pass for strangers.
     linked = linkage.link(float(np.median(similarities[:, 0])) / 2, np.zeros(len(vectors)), 0)
     for number in range(1, _PASSES + 1):
@@ -71,8 +72,8 @@ def group(
         # In one camera a tracklet's best link is often the next piece of its track, and closer than any other.
         usual = np.ma.masked_array(similarities, ~(clear & same_camera)).mean(1).filled(np.nan)
         best = np.ma.masked_array(similarities, ~(clear & ~same_camera)).max(1).filled(np.nan)
-        within, bar = _WITHIN.similarity(level, usual), _ACROSS_TO_LEARN if to_learn_from else _ACROSS
-        across = bar.similarity(level, best) if cameras.max() else within
+        within = bars[0].similarity(level, usual)
+        across = bars[1].similarity(level, best) if cameras.max() else within
         used = across = round(across, 3)
         if number == _PASSES and threshold is not None:
             used = threshold
