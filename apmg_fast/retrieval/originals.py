@@ -32,6 +32,8 @@ def original_model(file: Embeddings, checkpoint: Path, **machine: Any) -> Embedd
     """`checkpoint`, which must be the one that made `file`, with that file's test clips."""
     if not checkpoint.exists() or fingerprint(checkpoint) != file.origin.checkpoint_sha256:
         raise ValueError(f"{checkpoint} is not the checkpoint that made {file.path}; name that one with --checkpoint")
+    if not file.has_keys:  # its frames are known by their embeddings alone
+        machine = {"precision": "fp32", **machine}
     return load(checkpoint, **Sampling.pick(file.origin.sampling).values(), **machine)
 
 
