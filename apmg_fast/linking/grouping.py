@@ -74,6 +74,8 @@ def group(
         best = np.ma.masked_array(similarities, ~(clear & ~same_camera)).max(1).filled(np.nan)
         within = bars[0].similarity(level, usual)
         across = bars[1].similarity(level, best) if cameras.max() else within
+        if not to_learn_from:  # below the usual background, most of those seen once would join a stranger
+            within, across = max(within, level), max(across, level)
         used = across = round(across, 3)
         if number == _PASSES and threshold is not None:
             used = threshold
