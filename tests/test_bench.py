@@ -40,7 +40,8 @@ def test_a_gpu_check_that_runs_out_of_time_fails_and_leaves_two_files(stage, tmp
     assert last[stage] in capsys.readouterr().out.splitlines()[-1]
 
 
-def test_the_performance_page_shows_the_committed_results(tmp_path, capsys):
-    report.main(results.FOLDER / "cpu.json", tmp_path / "chart.svg")
+@pytest.mark.parametrize("name", ["cpu-bf16.json", "cpu.json"])
+def test_the_performance_page_shows_the_committed_results(tmp_path, capsys, name):
+    report.main(results.FOLDER / name, tmp_path / "chart.svg")
     assert capsys.readouterr().out in (ROOT / "docs" / "performance.md").read_text("utf-8")
-    assert json.loads((results.FOLDER / "cpu.json").read_text())["cpu"] in (tmp_path / "chart.svg").read_text()
+    assert json.loads((results.FOLDER / name).read_text())["cpu"] in (tmp_path / "chart.svg").read_text()

@@ -1,27 +1,14 @@
-"""Two measurements of a trained model that the docs quote.
-
-python -m bench.probes halves CHECKPOINT DATA      how often a track's first half retrieves its second
-python -m bench.probes occlusion CHECKPOINT DATA   the weight that MI-TWA gives to covered legs
-"""
+"""The weight that MI-TWA gives to covered legs: python -m bench.occlusion CHECKPOINT DATA"""
 
 import sys
 
 import numpy as np
 import torch
 
-from apmg_fast import load, metrics
+from apmg_fast import load
 from apmg_fast.data import read_dataset
 from apmg_fast.data.batches.sampling import even_frames
 from apmg_fast.data.images import read_frame
-
-
-def halves(embedder, tracklets):
-    paths = [[tracklet.path(index) for index in range(len(tracklet))] for tracklet in tracklets]
-    first = embedder.embed([frames[: len(frames) // 2] for frames in paths])
-    second = embedder.embed([frames[len(frames) // 2 :] for frames in paths])
-    tracks = range(len(paths))
-    scores = metrics.evaluate(metrics.cosine_distances(first, second), tracks, tracks, tracks, tracks, exclude="none")
-    print(f"{len(paths)} tracks: rank-1 {scores.rank(1):.3f} (chance {1 / len(paths):.3f}), mAP {scores.mean_ap:.3f}")
 
 
 @torch.no_grad()
@@ -48,5 +35,5 @@ def occlusion(embedder, tracklets):
 
 
 if __name__ == "__main__":
-    probe, checkpoint, data = sys.argv[1:]
-    {"halves": halves, "occlusion": occlusion}[probe](load(checkpoint, precision="fp32"), read_dataset(data).test)
+    checkpoint, data = sys.argv[1:]
+    occlusion(load(checkpoint, precision="fp32"), read_dataset(data).test)
