@@ -37,7 +37,8 @@ def rounded_kernel(weight: Tensor) -> RoundedKernel:
 def convolve(x: Tensor, kernel: RoundedKernel, bias: Tensor, *geometry: Sequence[int]) -> Tensor:
     """`x` is fp32, with its channels last in memory. `geometry` is the stride, padding and dilation."""
     options = *map(list, geometry), 1
-    weights = packed(kernel.levels, lambda: torch.ops.onednn.qconv_prepack(*kernel[:2], 1.0, 0, *options, None))
+    # Packed for no shape, the weights would be laid out again at every call.
+    weights = packed(kernel.levels, lambda: torch.ops.onednn.qconv_prepack(*kernel[:2], 1.0, 0, *options, x.shape))
     cells = x.flatten(2).mT
     steps = (cells.amax(1) * kernel.gains).amax(1, keepdim=True).clamp_min(LEAST) / 255
     shifts = torch.addmm(bias, cells.mean(1), kernel.missed)
