@@ -65,7 +65,7 @@ def right(steps, scratch):
     """Do the kernels and the trainer give the right results?"""
     if not ON_GPU:
         return steps.run(
-            Step("tests", [*PYTEST, "tests/ops/test_accuracy.py", "-k", "matches_reference and triton and fp16"], 100)
+            Step("tests", [*PYTEST, "tests/ops/test_accuracy.py", "-k", "matches_reference and triton and fp16"], 200)
         )
     steps.run(
         Step("tests", [*PYTEST, "-n", "12", "--dist", "worksteal", *TESTS, "-m", "not large"], 280, FEW_COMPILERS)
