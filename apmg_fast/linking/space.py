@@ -7,7 +7,8 @@ import torch
 from scipy.sparse.linalg import svds
 
 from apmg_fast.linking.linkage import Array
-from apmg_fast.metrics.centring import centred, unit
+from apmg_fast.metrics.centring import centred
+from apmg_fast.metrics.distances import unit_rows
 
 _MANY, _AXES = 8192, 512  # past this many tracklets, they are compared along this many principal axes
 _LEAST_AXES = 12
@@ -28,7 +29,8 @@ def _spread(vectors: Array) -> Array:
     variances = np.square(lengths)
     rests = np.square(sample).sum() - np.cumsum([0, *np.sort(variances)[:0:-1]])  # without the strongest 0, 1, 2...
     cap = max((rests / np.arange(count, 0, -1)).min(), 1e-12)
-    return unit(vectors - (vectors @ axes.T * (1 - np.sqrt(cap / variances.clip(cap))).astype(np.float32)) @ axes)
+    taken = (1 - np.sqrt(cap / variances.clip(cap))).astype(np.float32)
+    return unit_rows(vectors - (vectors @ axes.T * taken) @ axes, np.float32)
 
 
 def _tells_strangers_apart(vectors: Array, apart: Array) -> bool:

@@ -39,16 +39,12 @@ def worth_centring(counts: NDArray[Any]) -> bool:
     return bool((counts >= ENOUGH).sum() > 1)
 
 
-def unit(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-    """In place. A row of zeros stays so."""
-    rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(min=1e-12)[:, None]
-    return rows
-
-
 def less_offsets(vectors: NDArray[Any], offsets: NDArray[Any], cameras: NDArray[Any]) -> NDArray[np.float32]:
     """Unit vectors again. A search does this to every block, so it makes just one new array."""
     rows = offsets.astype(np.float32, copy=False)[cameras]
-    return unit(np.subtract(vectors, rows, out=rows))
+    np.subtract(vectors, rows, out=rows)
+    rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(min=1e-12)[:, None]
+    return rows
 
 
 def centred(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import json
 import logging
 import os
@@ -122,27 +121,29 @@ def export_onnx(
         runtime = onnx_runtime()
         for module in ("onnx", "onnxscript"):
             extras.require(module, "onnx")
-        full = load(checkpoint, device="cpu", backend="torch", precision="fp32", **sampling)
-        probe(full)
-        if with_cameras and not full.has_cameras:
+        embedder = load(checkpoint, device="cpu", backend="torch", precision="fp32", **sampling)
+        probe(embedder)
+        if with_cameras and not embedder.has_cameras:
             raise ValueError(f"{checkpoint} has no camera embeddings")
-        if int8 and not isinstance(full.model.config, APMGConfig):
-            raise ValueError(f"{full.model.name} is exported only in fp32, which ONNX Runtime runs faster than int8")
-        trial = _inputs(full, with_cameras)
-        exported = copy.deepcopy(full) if int8 else full
+        if int8 and not isinstance(embedder.model.config, APMGConfig):
+            raise ValueError(
+                f"{embedder.model.name} is exported only in fp32, which ONNX Runtime runs faster than int8"
+            )
+        trial = _inputs(embedder, with_cameras)
+        wanted = embedder(*trial.values()).numpy()
         if int8:  # with fp32 between the products, whatever this CPU would choose
-            exported.model = full.model.freeze(int8=True)
-        program = _exported(exported, trial)
+            embedder.model = embedder.model.freeze(int8=True)
+        program = _exported(embedder, trial)
         program.model.metadata_props.update(
             checkpoint_sha256=fingerprint(checkpoint),
-            cameras=json.dumps(full.site.cameras if with_cameras else []),
+            cameras=json.dumps(embedder.site.cameras if with_cameras else []),
             precision=precision,
         )
         with replacing(out) as partial:
             partial.write_bytes(program.model_proto.SerializeToString())
             session = runtime.InferenceSession(partial, providers=["CPUExecutionProvider"])
             (got,) = session.run(None, {name: tensor.numpy() for name, tensor in trial.items()})
-            distance = float(np.linalg.norm(got - full(*trial.values()).numpy(), axis=1).max())
+            distance = float(np.linalg.norm(got - wanted, axis=1).max())
             if not distance <= _TOLERANCES[precision]:
                 raise ValueError(
                     f"the exported model's embeddings are {distance:.1e} from PyTorch's in fp32, past the limit of "

@@ -86,9 +86,9 @@ def scene(scale=1, time=0):
     return pixels.repeat(scale, 0).repeat(scale, 1)
 
 
-def encode(path, frames, codec="mpeg4", title="", **options):
+def encode(path, frames, codec="mpeg4", title=""):
     av = pytest.importorskip("av")
-    with av.open(str(path), "w", **options) as container:
+    with av.open(str(path), "w") as container:
         container.metadata["title"] = title
         height, width = frames[0].shape[:2]
         stream = container.add_stream(codec, 25, width=width, height=height, bit_rate=8_000_000)
