@@ -70,8 +70,14 @@ def _has_gelu(block: Any) -> bool:
     return type(block.mlp.act) is nn.GELU and block.mlp.act.approximate == "none"
 
 
+def _has_quick_gelu(block: Any) -> bool:
+    from timm.layers.activations import QuickGELU
+
+    return type(block.mlp.act) is QuickGELU
+
+
 def _is_understood(block: Any) -> bool:
-    return _is_plain(block) and (_has_gelu(block) or _is_rounded(block.mlp.fc1))
+    return _is_plain(block) and (_has_gelu(block) or _has_quick_gelu(block) or _is_rounded(block.mlp.fc1))
 
 
 def _factors(drop_path: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -103,7 +109,7 @@ def _step(
     def widen(x: Tensor) -> Tensor:
         if isinstance(layer.up, Weight):
             assert isinstance(layer.down, Weight)
-            return mlp(x, layer.up, block.mlp.fc1.bias, layer.down, backend)
+            return mlp(x, layer.up, block.mlp.fc1.bias, layer.down, backend, _has_quick_gelu(block))
         hidden = int8.linear(x, layer.up, block.mlp.fc1.bias, backend, gelu=_has_gelu(block))
         return project(hidden if _has_gelu(block) else block.mlp.act(hidden), layer.down)
 

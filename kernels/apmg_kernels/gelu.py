@@ -24,15 +24,21 @@ def gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _quick_gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    gate = tl.fdiv(1.0, 1 + tl.exp2(x * (-1.702 * LOG2_E)))
+    return x * gate, gate + 1.702 * x * gate * (1 - gate)
+
+
+@triton.jit
 def _finish(
     total: tl.tensor, bias: tl.tensor, hidden: tl.tensor, active: tl.tensor, grad_hidden: tl.tensor, shares: tl.tensor,
-    top: tl.tensor, left: tl.tensor, HIDDEN: tl.constexpr,
+    top: tl.tensor, left: tl.tensor, HIDDEN: tl.constexpr, QUICK: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = total.shape[1] // 2
     if HALF >= _STRIP:
         first, second = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
-        _finish(first, bias, hidden, active, grad_hidden, shares, top, left, HIDDEN)
-        _finish(second, bias, hidden, active, grad_hidden, shares, top, left + HALF, HIDDEN)
+        _finish(first, bias, hidden, active, grad_hidden, shares, top, left, HIDDEN, QUICK)
+        _finish(second, bias, hidden, active, grad_hidden, shares, top, left + HALF, HIDDEN, QUICK)
     else:
         column = left + tl.arange(0, _STRIP)
         if grad_hidden is None:
@@ -43,7 +49,7 @@ def _finish(
                 hidden.store([top, left], x)
         else:
             x = hidden.load([top, left])
-        value, slope = gelu_and_slope(x.to(tl.float32))
+        value, slope = _quick_gelu_and_slope(x.to(tl.float32)) if QUICK else gelu_and_slope(x.to(tl.float32))
         active.store([top, left], value.to(active.dtype))
         if grad_hidden is not None:
             grad = total * slope
@@ -62,6 +68,7 @@ def gelu_product_kernel(
     grad_hidden: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    QUICK: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -75,12 +82,12 @@ def gelu_product_kernel(
         total = tl.dot(x.load([band * BLOCK_R, start]), right, total)
     if shares is not None:
         shares += band.to(tl.int64) * HIDDEN
-    _finish(total, bias, hidden, active, grad_hidden, shares, band * BLOCK_R, left, HIDDEN)
+    _finish(total, bias, hidden, active, grad_hidden, shares, band * BLOCK_R, left, HIDDEN, QUICK)
 
 
 def _launch(
     name: str, tiling: int, bias: Tensor | None, shares: Tensor | None, x: Tensor, weight: Tensor,
-    hidden: Tensor | None, active: Tensor, grad_hidden: Tensor | None,
+    hidden: Tensor | None, active: Tensor, grad_hidden: Tensor | None, quick: bool,
 ) -> None:  # fmt: skip
     tile, (rows, units) = tiles(name, x.dtype, tiling), active.shape
     weight_tile = [tile.across, tile.inner] if grad_hidden is None else [tile.inner, tile.across]
@@ -96,15 +103,15 @@ def _launch(
     registers = 128 if tile.outer * tile.across <= 2048 * tile.warps else None
     launch(
         gelu_product_kernel, (steps(rows, tile.outer) * steps(units, tile.across),), bias, shares, *operands, *strips,
-        HIDDEN=units, WIDTH=x.shape[1], BLOCK_R=tile.outer, BLOCK_H=tile.across, BLOCK_C=tile.inner,
+        HIDDEN=units, WIDTH=x.shape[1], QUICK=quick, BLOCK_R=tile.outer, BLOCK_H=tile.across, BLOCK_C=tile.inner,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
     )  # fmt: skip
 
 
 def linear_gelu(
-    x: Tensor, weight: Tensor, bias: Tensor, hidden: Tensor | None, active: Tensor, tiling: int = 0
+    x: Tensor, weight: Tensor, bias: Tensor, hidden: Tensor | None, active: Tensor, quick: bool, tiling: int = 0
 ) -> None:
-    _launch("linear_gelu", tiling, bias, None, x, weight, hidden, active, None)
+    _launch("linear_gelu", tiling, bias, None, x, weight, hidden, active, None, quick)
 
 
 def gelu_gradient(
@@ -114,7 +121,8 @@ def gelu_gradient(
     active: Tensor,
     grad_hidden: Tensor,
     shares: Tensor,
+    quick: bool,
     tiling: int = 0,
 ) -> None:
     """`shares` comes zeroed, with a row for every 64 of `hidden`. Each band sums its gradient in one."""
-    _launch("gelu_gradient", tiling, None, shares, grad_out, weight, hidden, active, grad_hidden)
+    _launch("gelu_gradient", tiling, None, shares, grad_out, weight, hidden, active, grad_hidden, quick)

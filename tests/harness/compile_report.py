@@ -42,6 +42,7 @@ OTHERS = [
     ("packed_attention", {"length": 65, "heads": 3}, None),
     ("packed_attention", {"length": 197, "head_width": 128}, None),
     ("mlp", {"width": 192, "hidden": 768}, None),
+    ("mlp", {"quick": True}, None),
 ]  # fmt: skip
 
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import timm
 import torch
+from timm.layers.activations import QuickGELU
 from timm.models.vision_transformer import Block
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -30,7 +31,7 @@ def assert_as_accurate_as_timm(fast, x, dtype):
 
 @layer_backends
 @halves
-@pytest.mark.parametrize("options", [{}, {"init_values": 0.5}, {"drop_path": 0.5}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"init_values": 0.5}, {"drop_path": 0.5}, {"act_layer": QuickGELU}], ids=str)
 def test_outputs_and_gradients(backend, dtype, options):
     assert_as_accurate_as_timm(
         nn.FastBlocks(*blocks(**options), backend=backend), torch.randn(4, 17, 64, device=DEVICE), dtype
@@ -76,8 +77,9 @@ def test_altered_blocks_run_as_they_are(alteration):
     assert (got - wanted).norm() < 0.03 * wanted.norm() < 0.5 * (before - wanted).norm()
 
 
-def test_fp32_and_the_reference_backend_are_untouched():
-    stock, x = torch.nn.Sequential(*blocks()), torch.randn(2, 17, 64, device=DEVICE)
+@pytest.mark.parametrize("activation", [torch.nn.GELU, QuickGELU])
+def test_fp32_and_the_reference_backend_are_untouched(activation):
+    stock, x = torch.nn.Sequential(*blocks(act_layer=activation)), torch.randn(2, 17, 64, device=DEVICE)
     assert torch.equal(nn.FastBlocks(*stock)(x), stock(x))
     with torch.no_grad():
         torch.testing.assert_close(nn.FastBlocks(*stock)(x), stock(x))

@@ -163,7 +163,7 @@ def test_opcheck(backend):
                 1e-6,
             ),
             "packed_attention": (half(1, 5, 3, 2, 16), 0.25),
-            "mlp": (half(5, 16), up, leaf(64), down, up.detach().half(), down.detach().half(), True),
+            "mlp": (half(5, 16), up, leaf(64), down, up.detach().half(), down.detach().half(), False, True),
         }
     for name, arguments in calls.items():
         op = getattr(torch.ops.apmg_fast, name).default
