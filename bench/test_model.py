@@ -33,6 +33,7 @@ def build(variant, smoke, name="apmg_base"):
     ours = variant.startswith("default")
     settings = {"pretrained": False, "precision": PRECISION, "backend": "auto" if ours else "reference"}
     if name == "apmg_base":
+        settings |= {"frames": 8, "optimizer": "sgd"}  # the paper's step
         settings |= {} if ours else {"raster_path": False, "score_grad": "none"}
         settings |= {"backbone": "test_vit", "layers": 2} if smoke else {}
     job = make_job("unused", name, **settings | ({"height": 64, "width": 16} if smoke else {}))

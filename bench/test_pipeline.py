@@ -75,7 +75,7 @@ def test_trainer(measure, smoke, tmp_path, variant):
     """The training loop on JPEG files against its steps alone, without the saves."""
     steps, full = 2 if smoke else 150 if ON_GPU else 20, ON_GPU and not smoke
     settings = {"pretrained": False, "score_test": False, "epochs": 1} | ({"layers": 1} if smoke else {})
-    data = write_tree(tmp_path / "data", steps * (2 if full else 8))
+    data = write_tree(tmp_path / "data", steps * (4 if full else 8))
     job = make_job(data, "apmg_base" if full else "apmg_tiny", "default" if full else "quick", **settings)
     run = loop.Run(job, read_splits(job), tmp_path / "run", DEVICE)
     run._save = lambda: None

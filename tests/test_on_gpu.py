@@ -49,7 +49,7 @@ def stepped(name, model, graphed, **settings):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("apmg_tiny", {"precision": "bf16", "layers": 3}),
+        ("apmg_tiny", {"precision": "bf16", "layers": 3, "optimizer": "sgd"}),
         (
             "apmg_tiny",
             {

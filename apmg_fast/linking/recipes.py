@@ -36,4 +36,5 @@ UNUSED = ("validation", "validate_every", "score_test", "camera_dropout", "exclu
 
 
 def link_values(model: str) -> dict[str, Any]:
-    return _TRAINING | (_APMG if config_class(model) is APMGConfig else {}) | dict(MODELS[model].optimizer)
+    rate = MODELS[model].rate
+    return _TRAINING | (_APMG if config_class(model) is APMGConfig else {}) | ({"learning_rate": rate} if rate else {})

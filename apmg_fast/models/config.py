@@ -57,24 +57,20 @@ class MITWAConfig(ModelConfig):
 
 
 class Preset(NamedTuple):
-    """`optimizer` holds the training settings that the backbone needs in place of the recipes' own."""
+    """`rate` is the one at which AdamW fine-tunes the backbone. Without it, a recipe keeps its own optimiser."""
 
     config: type[ModelConfig]
     backbone: str
-    optimizer: Mapping[str, Any] = {}
+    rate: float | None = None
 
 
 CLIP = "vit_base_patch16_clip_quickgelu_224.openai"
 MODELS = {
-    "apmg_base": Preset(APMGConfig, "vit_base_patch16_224.augreg2_in21k_ft_in1k"),
-    "apmg_small": Preset(APMGConfig, "vit_small_patch16_224.augreg_in21k_ft_in1k"),
-    "apmg_tiny": Preset(APMGConfig, "vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
-    "apmg_clip": Preset(APMGConfig, CLIP, {"optimizer": "adam", "learning_rate": 5e-6, "weight_decay": 1e-4}),
-    "apmg_dinov2": Preset(
-        APMGConfig,
-        "vit_small_patch14_dinov2.lvd142m",
-        {"optimizer": "adamw", "learning_rate": 1e-5, "weight_decay": 0.01},
-    ),
+    "apmg_base": Preset(APMGConfig, "vit_base_patch16_224.augreg2_in21k_ft_in1k", 2.5e-5),
+    "apmg_small": Preset(APMGConfig, "vit_small_patch16_224.augreg_in21k_ft_in1k", 2e-4),
+    "apmg_tiny": Preset(APMGConfig, "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 2e-4),
+    "apmg_clip": Preset(APMGConfig, CLIP, 2e-5),
+    "apmg_dinov2": Preset(APMGConfig, "vit_small_patch14_dinov2.lvd142m", 1.5e-5),
     "mitwa_resnet50": Preset(MITWAConfig, "resnet50.a1_in1k"),
     "mitwa_resnet18": Preset(MITWAConfig, "resnet18.a1_in1k"),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from apmg_fast.models.config import MODELS, config_class
@@ -28,18 +29,14 @@ _MITWA: dict[str, Any] = {
 
 RECIPES: dict[str, dict[str, dict[str, Any]]] = {
     "apmg": {
-        "default": {},
+        "default": {"identities_per_batch": 4, "frames": 4},
         "paper": {"learning_rate": 0.09, "raster_path": False},
         "quick": {
             **_QUICK,
             "clips_per_identity": 6,
             "frames": 1,
             "epochs": 60,
-            "optimizer": "adamw",
-            "learning_rate": 2e-4,
-            "weight_decay": 0.05,
-            "new_rate_scale": 10.0,
-            "embedding_rate_scale": 0.1,
+            "learning_rate": 0.003,
             "drop_path": 0.0,
             "camera_dropout": 0.0,
         },
@@ -61,16 +58,33 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
         "quick": {**_MITWA, **_QUICK, "test_frames": 8, "learning_rate": 1e-3, "test_flip": True},
     },
 }
-# A preset's optimiser is for fine-tuning its backbone. `paper` stays the paper's, and `demo` starts from scratch.
+# A preset's rate is for fine-tuning its backbone. `paper` stays the paper's, and `demo` starts from scratch.
 _WITH_OWN_OPTIMIZER = ("paper", "demo")
+_NEW_LAYER_RATE = 2e-3
+_LEAST_SGD_RATE = 1e-3  # AdamW at such a rate wipes out what a ViT learned in pretraining
 
 
 def family(model: str) -> str:
     return config_class(model).family
 
 
-def recipe_values(model: str, recipe: str) -> dict[str, Any]:
-    recipes = RECIPES[family(model)]
+def recipe_values(model: str, recipe: str, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's AdamW lies over the recipe, unless `asked` names another optimiser."""
+    recipes, rate = RECIPES[family(model)], MODELS[model].rate
     if recipe not in recipes:
         raise ValueError(f"recipe for {model} must be one of {', '.join(recipes)}; got {recipe!r}")
-    return recipes[recipe] if recipe in _WITH_OWN_OPTIMIZER else {**recipes[recipe], **MODELS[model].optimizer}
+    if rate is None or recipe in _WITH_OWN_OPTIMIZER or asked.get("optimizer", "adamw") != "adamw":
+        return recipes[recipe]
+    own_rate = asked.get("learning_rate")
+    if "optimizer" not in asked and isinstance(own_rate, int | float) and own_rate >= _LEAST_SGD_RATE:
+        raise ValueError(
+            f"learning_rate {own_rate:g} looks like SGD's, but the {recipe} recipe trains {model} with AdamW at "
+            f"{rate:g}; add --optimizer sgd, or --optimizer adamw if you mean it"
+        )
+    return recipes[recipe] | {
+        "optimizer": "adamw",
+        "learning_rate": rate,
+        "weight_decay": 0.05,
+        "new_rate_scale": round(_NEW_LAYER_RATE / rate, 1),
+        "embedding_rate_scale": 0.1,
+    }

@@ -26,7 +26,9 @@ class Training(Settings):
     identities_per_batch: int = setting(2, "P, over all ranks", low=2)
     clips_per_identity: int = setting(4, "K", low=1)
     frames: int = setting(8, "T: frames in a training clip", low=1, high=256)
-    optimizer: str = setting("sgd", "SGD has momentum 0.9", choices=("sgd", "adam", "adamw"))
+    optimizer: str = setting(
+        "sgd", "SGD has momentum 0.9; most of APMG's recipes use AdamW", choices=("sgd", "adam", "adamw")
+    )
     learning_rate: float = setting(0.01, "the peak rate of the pretrained weights", low=0)
     new_rate_scale: float = setting(1.0, "times that, for necks, classifiers and other new layers", low=0)
     embedding_rate_scale: float = setting(1.0, "times that, for APMG's patch embedding, CAP included", low=0)
@@ -96,7 +98,8 @@ def make_job(data: str | os.PathLike[str], model: str, recipe: str = "default", 
     """`settings` override the recipe's, which override the defaults."""
     own = [name for name in config_class(model).names() if name not in FROM_DATA]
     require_settings(model, settings, own + [name for group in GROUPS for name in group.names()])
-    values = {**recipe_values(model, recipe), **{name: _plain(value) for name, value in settings.items()}}
+    asked = {name: _plain(value) for name, value in settings.items()}
+    values = recipe_values(model, recipe, asked) | asked
     return Job(
         Path(data).absolute(),
         model,

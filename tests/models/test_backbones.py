@@ -18,13 +18,29 @@ def test_recipes_follow_the_kind_of_model_and_not_its_name(monkeypatch):
     assert make_job("data", "mitwa_lookalike", "demo").training == make_job("data", "apmg_tiny", "demo").training
 
 
-@pytest.mark.parametrize(("name", "rate"), [("apmg_clip", 5e-6), ("apmg_dinov2", 1e-5)])
-def test_a_preset_brings_its_rate_to_the_recipes_that_fine_tune(name, rate):
+@pytest.mark.parametrize("name", ["apmg_tiny", "apmg_base", "apmg_clip", "apmg_dinov2"])
+def test_a_preset_brings_its_rate_to_the_recipes_that_fine_tune(name):
     for recipe in ("default", "quick"):
-        assert make_job("data", name, recipe).training.learning_rate == rate
+        training = make_job("data", name, recipe).training
+        assert (training.optimizer, training.learning_rate) == ("adamw", MODELS[name].rate)
+        assert training.learning_rate * training.new_rate_scale == pytest.approx(2e-3, rel=0.01)
     for recipe in ("paper", "demo"):
-        assert make_job("data", name, recipe).training == make_job("data", "apmg_base", recipe).training
-    assert make_job("data", name, learning_rate=0.5).training.learning_rate == 0.5
+        assert make_job("data", name, recipe).training == make_job("data", "apmg_small", recipe).training
+    assert make_job("data", name, learning_rate=7e-5).training.learning_rate == 7e-5
+
+
+@pytest.mark.parametrize(("recipe", "rate"), [("default", 0.01), ("quick", 0.003), ("paper", 0.09)])
+def test_sgd_brings_its_own_rates(recipe, rate):
+    training = make_job("data", "apmg_base", recipe, optimizer="sgd").training
+    assert (training.learning_rate, training.weight_decay) == (rate, 1e-4)
+    assert training.new_rate_scale == training.embedding_rate_scale == 1
+
+
+def test_a_rate_for_sgd_does_not_go_to_adamw_unasked():
+    with pytest.raises(ValueError, match=r"learning_rate 0\.005 looks like SGD's.*add --optimizer sgd"):
+        make_job("data", "apmg_base", learning_rate=0.005)
+    assert make_job("data", "apmg_base", learning_rate=0.005, optimizer="adamw").training.learning_rate == 0.005
+    assert make_job("data", "apmg_base", "paper", learning_rate=0.005).training.optimizer == "sgd"
 
 
 @pytest.mark.parametrize("embedding", ["cap", "plain"])

@@ -41,7 +41,7 @@ def built(**settings):
 
 def test_in_a_thread_it_gives_the_commands_result_and_leaves_the_callers_state(figures, tmp_path):
     wanted, random = loop.train(small_job(figures), tmp_path / "job"), torch.get_rng_state()
-    settings = MODEL | SMALL_TRAINING | {"learning_rate": np.float64(0.01)}
+    settings = MODEL | SMALL_TRAINING | {"learning_rate": np.float64(2e-4)}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         call = torch.no_grad()(apmg_fast.train)
         got = pool.submit(call, str(figures), "apmg_tiny", out=str(tmp_path / "api"), **settings).result()

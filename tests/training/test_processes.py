@@ -111,7 +111,8 @@ def test_two_ranks_embed_as_one_does_and_stop_together_at_a_bad_frame(tmp_path, 
 def test_two_ranks_equal_one_process(tmp_path, figures, cli):
     """Three held-out identities make 9 tracklets, which two ranks validate on between epochs."""
     plain = {"flip_probability": 0, "padding": 0, "erasing": "none", "drop_path": 0, "camera_dropout": 0}
-    # Without clipping, a wrong scale of the gradient shows in the weights.
+    # With SGD and no clipping, a wrong scale of the gradient shows in the weights.
+    plain |= {"optimizer": "sgd"}
     flags = small_flags(
         tmp_path, figures, validation=0.5, validate_every=1, clip_gradients=0, learning_rate=0.002, **plain
     )
