@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import gpu_check, report, results
+from bench import frontier, gpu_check, report, results
 from tests.harness.oracle import DEVICE
 
 ROOT = Path(__file__).parents[1]
@@ -45,3 +45,11 @@ def test_the_performance_page_shows_the_committed_results(tmp_path, capsys, name
     report.main(results.FOLDER / name, tmp_path / "chart.svg")
     assert capsys.readouterr().out in (ROOT / "docs" / "performance.md").read_text("utf-8")
     assert json.loads((results.FOLDER / name).read_text())["cpu"] in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_chart_of_variants_is_drawn_from_the_manuals_table(tmp_path):
+    variants = frontier.read_table((ROOT / "docs" / "accuracy.md").read_text(encoding="utf-8"))
+    frontier.chart(variants, tmp_path / "chart.svg")
+    assert len(variants) > 5
+    for chart in (tmp_path / "chart.svg", ROOT / "docs" / "frontier.svg"):
+        assert all(f">{name}<" in chart.read_text(encoding="utf-8") for name in variants)
