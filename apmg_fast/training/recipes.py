@@ -61,7 +61,7 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
 # A preset's rate is for fine-tuning its backbone. `paper` stays the paper's, and `demo` starts from scratch.
 _WITH_OWN_OPTIMIZER = ("paper", "demo")
 _NEW_LAYER_RATE = 2e-3
-_LEAST_SGD_RATE = 1e-3  # AdamW at such a rate wipes out what a ViT learned in pretraining
+_LEAST_SGD_RATE = 1e-3  # and five times the highest of the presets' rates
 
 
 def family(model: str) -> str:
